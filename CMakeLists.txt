@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.22)
+project(verbena VERSION 0.1.0 LANGUAGES CXX ASM)
+
+option(VERBENA_TESTS "Build the tests and benchmarks" OFF)
+option(VERBENA_WERROR "Treat warnings as errors" OFF)
+set(VERBENA_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -g1")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# The verbs ABI passes one structure as another that starts alike.
+add_compile_options(-fno-strict-aliasing)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers)
+if(VERBENA_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(VERBENA_SANITIZE)
+  add_compile_options(-fsanitize=${VERBENA_SANITIZE} -fno-sanitize-recover=all -O1
+                      -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${VERBENA_SANITIZE})
+endif()
+
+add_subdirectory(src)
+if(VERBENA_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

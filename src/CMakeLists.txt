@@ -1,0 +1,53 @@
+find_library(LIBDEFLATE libdeflate.a REQUIRED)
+
+if(NOT VERBENA_SANITIZE)
+  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+
+# One library for each folder. What a folder may use is what it links.
+function(add_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  add_library(verbena_${name} STATIC ${sources})
+  list(TRANSFORM ARGN PREPEND verbena_)
+  target_link_libraries(verbena_${name} PUBLIC ${ARGN})
+  if(ARGN)
+    target_precompile_headers(verbena_${name} REUSE_FROM verbena_base)
+  endif()
+endfunction()
+
+add_layer(base)
+add_layer(wire base)
+add_layer(verbs base)
+add_layer(transport wire verbs)
+add_layer(os base)
+add_layer(link wire os)
+add_layer(config wire verbs os)
+add_layer(control config link)
+add_layer(engine transport control)
+add_layer(daemon control)
+
+target_include_directories(verbena_base PUBLIC .)
+target_compile_definitions(verbena_base PUBLIC VERBENA_VERSION="${PROJECT_VERSION}")
+target_precompile_headers(verbena_base PRIVATE <algorithm> <atomic> <chrono> <deque> <filesystem>
+                          <functional> <map> <memory> <memory_resource> <mutex> <optional> <queue>
+                          <span> <string> <unordered_map> <vector> <tl/expected.hpp>)
+target_link_libraries(verbena_wire PRIVATE ${LIBDEFLATE})
+
+file(GLOB_RECURSE abi_sources CONFIGURE_DEPENDS abi/*.cpp abi/*.S)
+add_library(verbena_library SHARED ${abi_sources})
+set_target_properties(verbena_library PROPERTIES OUTPUT_NAME verbena DEFINE_SYMBOL ""
+                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map)
+target_link_libraries(verbena_library PRIVATE verbena_engine)
+target_precompile_headers(verbena_library REUSE_FROM verbena_base)
+# The host may want another libstdc++, so ours is linked in and hidden. libgcc stays shared, or
+# cancelling a thread inside the library would abort.
+target_link_options(verbena_library PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map
+                    LINKER:--gc-sections,-z,nodelete,-z,defs)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(verbena ${cli_sources})
+target_link_libraries(verbena PRIVATE verbena_daemon)
+add_dependencies(verbena verbena_library)
+
+install(TARGETS verbena verbena_library RUNTIME DESTINATION bin LIBRARY DESTINATION lib)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include <atomic>
+
+namespace verbena::abi {
+
+/// Caches without a guard or a lock: wrappers run in signal handlers and inside allocators.
+template <class Function>
+Function* find_next(std::atomic<Function*>& cache, const char* name) {
+  Function* function = cache.load(std::memory_order_relaxed);
+  if (function == nullptr) {
+    function = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+    cache.store(function, std::memory_order_relaxed);
+  }
+  return function;
+}
+
+}  // namespace verbena::abi
+
+/// The function of this name that the program would have called without us.
+#define NEXT(name)                                \
+  [] {                                            \
+    static std::atomic<decltype(&(name))> cache;  \
+    return verbena::abi::find_next(cache, #name); \
+  }()

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <type_traits>
+
+#include "base/gid.hpp"
+
+namespace verbena {
+
+/// What the layers below the transport say about a packet: its IP header on RoCE, and its local
+/// and global route headers on InfiniBand.
+struct Envelope {
+  Gid source;  ///< Zero, like `destination`, on an InfiniBand path with no global route header.
+  Gid destination;
+  std::uint32_t flow_label = 0;
+  std::uint16_t source_lid = 0;  ///< Zero on RoCE.
+  std::uint16_t destination_lid = 0;
+  std::uint16_t service_level = 0;
+  std::uint8_t traffic_class = 0;
+  std::uint8_t hop_limit = 0;
+
+  bool is_global() const { return !destination.is_zero(); }
+  bool operator==(const Envelope& other) const {
+    return std::memcmp(this, &other, sizeof other) == 0;
+  }
+};
+
+static_assert(std::has_unique_object_representations_v<Envelope>);
+
+}  // namespace verbena

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <array>
+
+#include "base/bytes.hpp"
+
+namespace verbena {
+
+/// A packet's payload where it lies: pieces of the program's memory, for a link to copy once.
+class Gather {
+ public:
+  static constexpr unsigned kMaxPieces = 32;
+  static constexpr std::uint32_t kMaxSize = 64 * KiB;
+
+  std::uint32_t size() const { return size_; }
+
+  void clear() { count_ = size_ = 0; }
+  void append(Bytes piece) {
+    if (piece.empty()) return;
+    pieces_[count_++] = piece;
+    size_ += static_cast<std::uint32_t>(piece.size());
+  }
+  void copy_to(MutableBytes out) const {
+    Writer writer{out};
+    for (const Bytes piece : std::span{pieces_}.first(count_)) writer.put_bytes(piece);
+  }
+
+ private:
+  std::uint32_t count_ = 0;
+  std::uint32_t size_ = 0;
+  std::array<Bytes, kMaxPieces> pieces_;
+};
+
+}  // namespace verbena

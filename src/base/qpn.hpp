@@ -1,0 +1,25 @@
+#pragma once
+
+#include <bitset>
+#include <cstdint>
+
+namespace verbena {
+
+/// A queue pair number: 24 bits, of which the top eight name the process that owns it.
+using Qpn = std::uint32_t;
+
+/// A process's place in its fabric. It picks the ring on the local link and the socket on the wire.
+using Slot = std::uint8_t;
+
+inline constexpr unsigned kSlotCount = 256;
+inline constexpr Slot kFirstSlot = 1;  // 0 holds the management QPs.
+inline constexpr Slot kLastSlot = 254;
+inline constexpr Qpn kMulticastQpn = 0xFF'FFFF;
+inline constexpr std::uint32_t kQpsPerSlot = 1U << 16;
+
+using SlotSet = std::bitset<kSlotCount>;
+
+constexpr Slot slot_of(Qpn qpn) { return static_cast<Slot>(qpn / kQpsPerSlot); }
+constexpr Qpn first_qpn_of(Slot slot) { return slot * kQpsPerSlot; }
+
+}  // namespace verbena

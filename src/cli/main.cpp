@@ -1,0 +1,108 @@
+#include <CLI/CLI.hpp>
+
+#include "cli/demo.hpp"
+#include "cli/launch.hpp"
+#include "daemon/daemon.hpp"
+#include "os/process.hpp"
+#include "verbs/identity.hpp"
+
+namespace verbena {
+namespace {
+
+/// Options are laid over the VERBENA_* variables, and then read as those are.
+class AdapterOptions {
+ public:
+  void add_to(CLI::App& command) {
+    add_list(command, "--netdev", "VERBENA_NETDEV", "IF",
+             "Speak RoCEv2 on an interface; one device for each use");
+    add_list(command, "--device", "VERBENA_DEVICE", "NAME",
+             "Name a device (verbena0); repeat it for several");
+    add_value(command, "--link", "VERBENA_LINK", "roce|ib",
+              "The kind of device (roce); ib is local only");
+    add_value(command, "--fabric", "VERBENA_FABRIC", "NAME",
+              "A private fabric, for jobs that run side by side");
+    add_switch(command, "--wire", "VERBENA_WIRE",
+               "Use the network protocol even between local processes");
+    add_switch(command, "--expect-traffic", "VERBENA_EXPECT_TRAFFIC",
+               "Print a summary; fail if no work request completed");
+    add_switch(command, "--quiet", "VERBENA_QUIET", "Print no explanations");
+  }
+
+  Result<Settings> settings() const { return Settings::from_variables(variables_); }
+
+ private:
+  void add_list(CLI::App& command, const char* option, const char* variable, const char* value,
+                const char* help) {
+    command
+        .add_option_function<std::vector<std::string>>(
+            option,
+            [this, variable](const auto& items) {
+              variables_[variable] = CLI::detail::join(items);
+            },
+            help)
+        ->type_name(value)
+        ->allow_extra_args(false);
+  }
+  void add_value(CLI::App& command, const char* option, const char* variable, const char* value,
+                 const char* help) {
+    command.add_option(option, variables_[variable], help)->type_name(value)->take_last();
+  }
+  void add_switch(CLI::App& command, const char* option, const char* variable, const char* help) {
+    command.add_flag(option, variables_[variable], help)->take_last();
+  }
+
+  Settings::Variables variables_ = Settings::environment();
+};
+
+Result<int> run_command_line(int argc, char** argv) {
+  CLI::App app{"Verbena: an RDMA adapter made of software", "verbena"};
+  app.set_version_flag("--version", text("verbena {}", identity::kVersion));
+  app.require_subcommand(1);
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return text("verbena: {}; see verbena --help\n", error.what());
+  });
+
+  CLI::App* const run = app.add_subcommand("run", "Run a program with the adapter");
+  CLI::App* const env = app.add_subcommand("env", "Print the same set-up as shell exports");
+  CLI::App* const demo =
+      app.add_subcommand("demo", "Move checked data between two processes, and time it");
+  CLI::App* const daemon = app.add_subcommand("daemon")->group("");
+  CLI::App* const demo_pair = app.add_subcommand("demo-pair")->group("");
+  AdapterOptions options;
+  for (CLI::App* command : {run, env, demo}) options.add_to(*command);
+  std::vector<std::string> program;
+  run->add_option("PROGRAM", program, "The program and its arguments, after --")
+      ->required()
+      ->type_name("");
+  run->positionals_at_end();
+
+  // What follows "--" is the program's own, whatever it looks like.
+  char** const dashes = std::find(argv, argv + argc, std::string_view{"--"});
+  const bool has_program = dashes + 1 < argv + argc;
+  if (has_program) run->get_option("PROGRAM")->required(false);
+  try {
+    app.parse(static_cast<int>(dashes - argv), argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kOurFailure;
+  }
+  if (has_program)
+    program.insert(program.end(), program.empty() ? dashes + 1 : dashes, argv + argc);
+
+  if (daemon->parsed()) return run_daemon().map([] { return 0; });
+  if (demo_pair->parsed()) return run_demo_pair().map([] { return 0; });
+  VERBENA_TRY(settings, options.settings());
+  if (env->parsed()) return print_exports(settings).map([] { return 0; });
+  return launch(settings, demo->parsed() ? demo_command() : program);
+}
+
+}  // namespace
+}  // namespace verbena
+
+int main(int argc, char** argv) try {
+  const auto status = verbena::run_command_line(argc, argv);
+  if (!status) verbena::os::print_error_line("verbena: " + status.error().reason);
+  return status.value_or(verbena::kOurFailure);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "verbena: %s\n", error.what());
+  return verbena::kOurFailure;
+}

@@ -1,0 +1,66 @@
+#include "cli/traffic.hpp"
+
+#include <cstdlib>
+
+#include "control/tally.hpp"
+#include "os/process.hpp"
+
+namespace verbena {
+namespace {
+
+namespace fs = std::filesystem;
+using control::Tally;
+
+/// A target of one-sided operations has no completions of its own, but its peer's work ends here.
+std::uint64_t completed_requests(const Counters& counters) {
+  return counters[Counter::sends_completed] + counters[Counter::receives_completed] +
+         counters[Counter::requests_served];
+}
+
+std::string summarise(const Counters& counters) {
+  std::string list;
+  for (std::size_t i = 0; i < kCounterNames.size(); ++i) {
+    if (counters.values[i] != 0)
+      append_listed(list, text("{}={}", kCounterNames[i], counters.values[i]), " ");
+  }
+  return list.empty() ? "no traffic" : list;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<TrafficCount>> TrafficCount::start() {
+  std::string folder = fs::absolute(fs::temp_directory_path()) / "verbena-tally-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return os::failed_to(text("make {}", folder));
+  // Whoever knows the name may add a file, since the program may change its user.
+  fs::permissions(folder, fs::perms::others_write | fs::perms::others_exec | fs::perms::sticky_bit,
+                  fs::perm_options::add);
+  return std::make_unique<TrafficCount>(folder);
+}
+
+TrafficCount::TrafficCount(fs::path folder) : folder_{std::move(folder)} {
+  if (const char* const outer = std::getenv(Tally::kVariable)) outer_folder_ = outer;
+  setenv(Tally::kVariable, folder_.c_str(), 1);
+}
+
+TrafficCount::~TrafficCount() {
+  std::error_code ignored;
+  if (outer_folder_) fs::copy(folder_, *outer_folder_, ignored);
+  fs::remove_all(folder_, ignored);
+}
+
+bool TrafficCount::report() const {
+  const auto devices = Tally::add_up(folder_);
+  std::uint64_t completed = 0;
+  for (const auto& [device, counters] : devices) {
+    os::print_error_line(text("verbena: {}: {}", device, summarise(counters)));
+    completed += completed_requests(counters);
+  }
+  if (completed > 0) return true;
+  os::print_error_line(
+      text("verbena: --expect-traffic: no work request completed; {}",
+           devices.empty() ? "no process opened a device, so check whether the tests were skipped"
+                           : "check whether the program chose another transport"));
+  return false;
+}
+
+}  // namespace verbena

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "base/result.hpp"
+
+namespace verbena {
+
+/// Counts the traffic of every process started from here while it lives.
+class TrafficCount {
+ public:
+  static Result<std::unique_ptr<TrafficCount>> start();
+
+  explicit TrafficCount(std::filesystem::path folder);
+  TrafficCount(const TrafficCount&) = delete;
+  TrafficCount& operator=(const TrafficCount&) = delete;
+  ~TrafficCount();
+
+  /// Prints a summary, and returns whether any work request completed.
+  bool report() const;
+
+ private:
+  std::filesystem::path folder_;
+  std::optional<std::filesystem::path> outer_folder_;  ///< Of a count that this one is inside.
+};
+
+}  // namespace verbena

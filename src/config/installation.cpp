@@ -1,0 +1,27 @@
+#include "config/installation.hpp"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <filesystem>
+
+namespace verbena {
+namespace {
+
+/// The folder that holds bin/ and lib/, whichever of the two this code was linked into.
+std::filesystem::path prefix() {
+  Dl_info symbol{};
+  link_map* object = nullptr;
+  dladdr1(reinterpret_cast<void*>(&prefix), &symbol, reinterpret_cast<void**>(&object),
+          RTLD_DL_LINKMAP);
+  const char* const file = object->l_name[0] != '\0' ? object->l_name : "/proc/self/exe";
+  std::error_code ignored;
+  return std::filesystem::canonical(file, ignored).parent_path().parent_path();
+}
+
+}  // namespace
+
+std::string command_path() { return prefix() / "bin/verbena"; }
+std::string library_path() { return prefix() / "lib/libverbena.so"; }
+
+}  // namespace verbena

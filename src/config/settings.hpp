@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "verbs/port.hpp"
+
+namespace verbena {
+
+/// The options of `verbena run`, which reach a program as VERBENA_* variables.
+struct Settings {
+  std::vector<std::string> netdevs;
+  std::vector<std::string> devices;
+  LinkKind link = LinkKind::roce;
+  std::string fabric = "default";
+  bool wire = false;
+  bool quiet = false;
+  bool expect_traffic = false;
+
+  using Variables = std::map<std::string, std::string>;
+
+  /// Every variable, with an empty value where the setting is the default.
+  Variables to_variables() const;
+  static Result<Settings> from_variables(const Variables& variables);
+  /// Those of our variables that this process has.
+  static Variables environment();
+};
+
+}  // namespace verbena

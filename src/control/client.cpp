@@ -1,0 +1,127 @@
+#include "control/client.hpp"
+
+#include <cstdlib>
+#include <thread>
+
+#include "config/installation.hpp"
+#include "os/process.hpp"
+#include "os/unix_socket.hpp"
+
+namespace verbena::control {
+namespace {
+
+/// Whoever wins the name starts the daemon and hands it the listening socket. Everyone else queues
+/// on that socket meanwhile, so fifty programs starting at once need no lock and start one daemon.
+Result<os::Descriptor> connect_or_start(const std::string& address) {
+  auto socket = os::connect_to(address);
+  if (socket || socket.error().code != ECONNREFUSED) return socket;
+  auto listener = os::listen_at(address);
+  VERBENA_CHECK(listener);
+  socket = os::connect_to(address);
+  VERBENA_CHECK(socket);
+
+  std::vector<std::string> environment;
+  if (const char* const folder = std::getenv("TMPDIR"))
+    environment.push_back(text("TMPDIR={}", folder));
+  VERBENA_CHECK(os::spawn_orphan({command_path(), "daemon"}, environment, listener->get()));
+  return socket;
+}
+
+Result<> check_owner(const os::Descriptor& socket, std::string_view fabric) {
+  auto daemon = os::peer_credentials(socket.get());
+  VERBENA_CHECK(daemon);
+  if (daemon->uid == geteuid()) return {};
+  return refuse(EACCES,
+                "user {} holds the socket of your fabric \"{}\"; choose another with --fabric",
+                daemon->uid, fabric);
+}
+
+/// Another program was starting a daemon just then, or the daemon was just leaving.
+bool is_passing(int error) {
+  return error == EADDRINUSE || error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
+}
+
+}  // namespace
+
+Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
+                                                       const Request& request,
+                                                       std::span<const int> descriptors) {
+  const auto attempt = [&]() -> Result<std::pair<Client, Answer>> {
+    auto socket = connect_or_start(daemon_address(fabric));
+    VERBENA_CHECK(socket);
+    VERBENA_CHECK(check_owner(*socket, fabric));
+    Client client{std::move(*socket)};
+    auto answer = client.call(request, descriptors);
+    VERBENA_CHECK(answer);
+    return std::pair{std::move(client), std::move(*answer)};
+  };
+  for (Duration pause = 1ms;; pause *= 2) {
+    auto opened = attempt();
+    if (opened || !is_passing(opened.error().code)) return opened;
+    if (pause > 1s) {
+      return refuse(EIO, "the daemon does not start ({}); check that {} runs",
+                    opened.error().reason, command_path());
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+Result<Client::Answer> Client::call(const Request& request, std::span<const int> descriptors) {
+  VERBENA_CHECK(os::send_message(fd(), os::bytes_of(request), descriptors));
+  Answer answer;
+  auto received = os::receive_message(fd(), os::bytes_of(answer.reply));
+  if (!received && received.error().code == EAGAIN) {
+    shutdown(fd(), SHUT_RDWR);  // A late reply would be taken for the next one.
+    return refuse(ETIMEDOUT, "the daemon does not answer; resume or end \"verbena daemon\"");
+  }
+  VERBENA_CHECK(received);
+  if (answer.reply.version != kVersion || received->size != sizeof answer.reply) {
+    return refuse(EPROTO,
+                  "this fabric's daemon is of another version of Verbena; let its programs "
+                  "end, or choose another fabric with --fabric");
+  }
+  if (answer.reply.error != 0) return refuse(answer.reply.error, "{}", answer.reply.text.view());
+  answer.descriptors = std::move(received->descriptors);
+  return answer;
+}
+
+Result<MailboxAccess> Client::find_process(Slot slot) {
+  return call({.ask = Ask::find_process, .number = slot}).map([](Answer answer) {
+    answer.descriptors.resize(2);
+    return MailboxAccess{std::move(answer.descriptors[0]), std::move(answer.descriptors[1])};
+  });
+}
+
+Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
+  return call({.ask = Ask::borrow_socket, .number = address.interface, .address = address.gid})
+      .map([](Answer answer) {
+        answer.descriptors.resize(1);
+        return std::move(answer.descriptors[0]);
+      });
+}
+
+Result<> Client::enlist(std::string_view set, Condition condition) {
+  VERBENA_CHECK(
+      call({.ask = Ask::enlist, .number = static_cast<std::uint32_t>(condition), .text = set}));
+  return {};
+}
+
+void Client::withdraw(std::string_view set) {
+  // It can fail only if the daemon has gone, and then so has the set.
+  call({.ask = Ask::withdraw, .text = set});
+}
+
+SlotSet Client::members(std::string_view set) {
+  const auto answer = call({.ask = Ask::list_members, .text = set});
+  return answer ? answer->reply.members : SlotSet{};
+}
+
+Result<std::string> find_tree(const Settings& settings) {
+  std::string lines;
+  for (const auto& [name, value] : settings.to_variables()) lines += text("{}={}\n", name, value);
+  auto opened = Client::open(settings.fabric, {.ask = Ask::find_tree, .text = {lines}});
+  VERBENA_CHECK(opened);
+  return std::string{opened->second.reply.text.view()};
+}
+
+}  // namespace verbena::control

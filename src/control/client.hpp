@@ -1,0 +1,48 @@
+#pragma once
+
+#include "config/settings.hpp"
+#include "control/protocol.hpp"
+#include "link/mailbox.hpp"
+#include "link/udp_sockets.hpp"
+
+namespace verbena::control {
+
+/// A connection to the daemon. What the process holds there is released when this closes.
+/// One thread may use it at a time.
+class Client final : public Directory {
+ public:
+  struct Answer {
+    Reply reply;
+    std::vector<os::Descriptor> descriptors;
+  };
+
+  /// Connects and makes a first request, starting the daemon if there is none.
+  static Result<std::pair<Client, Answer>> open(std::string_view fabric, const Request& request,
+                                                std::span<const int> descriptors = {});
+
+  /// Readable once the daemon has gone.
+  int fd() const { return socket_.get(); }
+
+  Result<MailboxAccess> find_process(Slot slot) override;
+  SlotSet find_members(const Gid& group) override { return members(group_name(group)); }
+  Result<os::Descriptor> borrow_socket(const LocalAddress& address);
+
+  // Named sets of processes: the members of a multicast group, the users of an XRC domain.
+  static std::string group_name(const Gid& group) { return "group " + to_string(group); }
+  Result<> enlist(std::string_view set, Condition condition = Condition::none);
+  void withdraw(std::string_view set);
+  SlotSet members(std::string_view set);
+
+ private:
+  explicit Client(os::Descriptor socket) : socket_{std::move(socket)} {}
+
+  Result<Answer> call(const Request& request, std::span<const int> descriptors = {});
+
+  os::Descriptor socket_;
+};
+
+/// The folder that stands in for / under the paths where RDMA devices appear. It lasts at least as
+/// long as the calling process.
+Result<std::string> find_tree(const Settings& settings);
+
+}  // namespace verbena::control

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <array>
+#include <string>
+
+#include "base/gid.hpp"
+#include "base/qpn.hpp"
+#include "base/text.hpp"
+
+/// What a process and the daemon say to each other: one request, then one reply, on a message
+/// socket. Both ends are on one machine, so structures travel as they are.
+namespace verbena::control {
+
+/// Raise it when a message changes, or the layout of a mailbox.
+inline constexpr std::uint32_t kVersion = 1;
+
+/// One daemon serves each user and fabric in a network namespace.
+inline std::string daemon_address(std::string_view fabric) {
+  return text("verbena/{}/{}", geteuid(), fabric);
+}
+
+template <std::size_t Size>
+struct FixedText {
+  std::array<char, Size> letters{};
+
+  FixedText() = default;
+  FixedText(std::string_view value) { value.copy(letters.data(), Size); }  // NOLINT(*-explicit-*)
+  std::string_view view() const { return {letters.data(), strnlen(letters.data(), Size)}; }
+};
+
+enum class Ask : std::uint32_t {
+  join,           ///< With a mailbox and its doorbell. The reply's `number` is the process's slot.
+  find_process,   ///< In slot `number`. The reply brings its mailbox and doorbell.
+  borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
+  enlist,         ///< In the set named `text`, with `number` a Condition.
+  withdraw,       ///< From the set named `text`.
+  list_members,   ///< Of the set named `text`.
+  find_tree,  ///< For the settings in `text`, a variable a line. The reply's `text` is its root.
+};
+
+/// What must be true of a set for a process to enlist. A set exists while it has members.
+enum class Condition : std::uint32_t { none, must_exist, must_be_new };
+
+struct Request {
+  std::uint32_t version = kVersion;
+  Ask ask{};
+  std::uint32_t number = 0;
+  Gid address;
+  FixedText<2048> text;
+};
+
+struct Reply {
+  std::uint32_t version = kVersion;
+  std::int32_t error = 0;  ///< If it is not zero, `text` says why.
+  std::uint32_t number = 0;
+  SlotSet members;
+  FixedText<1024> text;
+};
+
+}  // namespace verbena::control

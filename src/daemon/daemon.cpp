@@ -1,0 +1,207 @@
+#include "daemon/daemon.hpp"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+
+#include <csignal>
+#include <sstream>
+
+#include "config/ports.hpp"
+#include "daemon/device_tree.hpp"
+#include "daemon/event_loop.hpp"
+#include "daemon/fabric.hpp"
+#include "os/clock.hpp"
+#include "os/unix_socket.hpp"
+
+namespace verbena {
+namespace {
+
+using control::Ask;
+using control::Reply;
+using control::Request;
+
+/// Long enough that a script's programs, run one after another, share one daemon.
+constexpr Duration kLinger = 1s;
+
+/// A descriptor, and the handler that runs when it is readable.
+struct Watched {
+  Watched(EventLoop& loop, os::Descriptor descriptor, std::function<void()> handler)
+      : fd{std::move(descriptor)}, watch{loop, fd.get(), std::move(handler)} {}
+
+  os::Descriptor fd;
+  EventLoop::Watch watch;
+};
+
+struct Connection : Watched {
+  using Watched::Watched;
+  pid_t pid = 0;
+  std::optional<Slot> slot;
+};
+
+struct Answer {
+  Reply reply;
+  std::vector<int> descriptors;
+};
+
+Result<Settings> parse_settings(std::string_view lines) {
+  Settings::Variables variables;
+  std::istringstream in{std::string{lines}};
+  for (std::string name; std::getline(in, name, '=');) std::getline(in, variables[name]);
+  return Settings::from_variables(variables);
+}
+
+class Daemon {
+ public:
+  Daemon(os::Descriptor epoll, os::Descriptor listener, os::Descriptor signals)
+      : loop_{std::move(epoll)},
+        listener_{loop_, std::move(listener), [this] { accept_one(); }},
+        signals_{loop_, std::move(signals), [this] { is_stopping_ = true; }} {}
+
+  void run() {
+    Instant leaves_at = kNever;
+    while (!is_stopping_ && os::now() < leaves_at) {
+      const bool is_needed = !connections_.empty() || !tree_readers_.empty();
+      leaves_at = is_needed ? kNever : std::min(leaves_at, os::now() + kLinger);
+      loop_.run_once(leaves_at);
+      if (!connections_.empty()) leaves_at = kNever;
+    }
+  }
+
+ private:
+  void accept_one() {
+    os::Descriptor socket{
+        accept4(listener_.fd.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
+    const auto client = os::peer_credentials(socket.get());
+    if (!client || client->uid != geteuid()) return;
+    const int fd = socket.get();
+    connections_.try_emplace(fd, loop_, std::move(socket), [this, fd] { serve(fd); })
+        .first->second.pid = client->pid;
+  }
+
+  void serve(int fd) {
+    Connection& connection = connections_.at(fd);
+    Request request;
+    auto received = os::receive_message(fd, os::bytes_of(request));
+    if (received) {
+      Result<Answer> answer = refuse(EPROTO, "the request is of another version");
+      if (request.version == control::kVersion && received->size == sizeof request) {
+        answer = respond(connection, request, received->descriptors);
+      }
+      if (!answer)
+        answer = Answer{{.error = answer.error().code, .text = {answer.error().reason}}, {}};
+      if (os::send_message(fd, os::bytes_of(answer->reply), answer->descriptors)) return;
+    }
+    if (connection.slot) fabric_.leave(*connection.slot);
+    connections_.erase(fd);
+  }
+
+  Result<Answer> respond(Connection& connection, const Request& request,
+                         std::vector<os::Descriptor>& descriptors) {
+    if (request.ask == Ask::find_tree) return find_tree(connection, request);
+    if (connection.slot) return respond_to_member(*connection.slot, request);
+    if (request.ask != Ask::join || descriptors.size() != 2)
+      return refuse(EPROTO, "join the fabric first");
+    return fabric_.join({std::move(descriptors[0]), std::move(descriptors[1])}).map([&](Slot slot) {
+      connection.slot = slot;
+      return Answer{{.number = slot}, {}};
+    });
+  }
+
+  Result<Answer> respond_to_member(Slot slot, const Request& request) {
+    const std::string set{request.text.view()};
+    switch (request.ask) {
+      case Ask::find_process:
+        if (const MailboxAccess* found = fabric_.find(static_cast<Slot>(request.number))) {
+          return Answer{{}, {found->file.get(), found->doorbell.get()}};
+        }
+        return refuse(ENOENT, "no process has slot {}", request.number);
+      case Ask::borrow_socket:
+        return fabric_.lend_socket(slot, {request.address, request.number}).map([](int socket) {
+          return Answer{{}, {socket}};
+        });
+      case Ask::enlist:
+        VERBENA_CHECK(fabric_.enlist(slot, set, static_cast<control::Condition>(request.number)));
+        return Answer{};
+      case Ask::withdraw:
+        fabric_.withdraw(slot, set);
+        return Answer{};
+      case Ask::list_members:
+        return Answer{{.members = fabric_.members(set)}, {}};
+      default:
+        return refuse(EPROTO, "the request is not one that a member can make");
+    }
+  }
+
+  /// The asker hangs up at once, since a shell would trip over a descriptor of ours. So the daemon
+  /// watches the process itself, to know how long the tree is needed.
+  Result<Answer> find_tree(const Connection& connection, const Request& request) {
+    auto root = parse_settings(request.text.view())
+                    .and_then(describe_ports)
+                    .and_then([this](const auto& ports) { return trees_.find(ports); });
+    VERBENA_CHECK(root);
+    const pid_t pid = connection.pid;
+    if (os::Descriptor process{static_cast<int>(syscall(SYS_pidfd_open, pid, 0))}) {
+      tree_readers_.try_emplace(pid, loop_, std::move(process),
+                                [this, pid] { tree_readers_.erase(pid); });
+    }
+    return Answer{{.text = {*root}}, {}};
+  }
+
+  EventLoop loop_;
+  DeviceTrees trees_;
+  Watched listener_;
+  Watched signals_;
+  Fabric fabric_;
+  std::map<int, Connection> connections_;
+  std::map<pid_t, Watched> tree_readers_;
+  bool is_stopping_ = false;
+};
+
+/// Lets go of all that came from the program that started us. A pipe held open here would keep
+/// whoever reads that program's output waiting.
+Result<os::Descriptor> leave_starter() {
+  int is_listening = 0;
+  socklen_t size = sizeof is_listening;
+  if (getsockopt(STDIN_FILENO, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size) != 0 ||
+      is_listening == 0) {
+    return refuse(ENOTSOCK, "the daemon starts by itself when a program needs it; use verbena run");
+  }
+  closefrom(STDERR_FILENO + 1);
+  os::Descriptor listener{fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)};
+  const int null = open("/dev/null", O_RDWR);
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(null, standard);
+  if (chdir("/") != 0) return os::failed_to("leave the working folder");
+  umask(S_IWGRP | S_IWOTH);
+
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  descriptors.rlim_cur = descriptors.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &descriptors);
+  return listener;
+}
+
+Result<os::Descriptor> catch_ending_signals() {
+  sigset_t ending;
+  sigemptyset(&ending);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&ending, signal);
+  sigprocmask(SIG_SETMASK, &ending, nullptr);
+  return os::adopt(signalfd(-1, &ending, SFD_CLOEXEC), "watch for signals");
+}
+
+}  // namespace
+
+Result<> run_daemon() {
+  auto listener = leave_starter();
+  VERBENA_CHECK(listener);
+  auto signals = catch_ending_signals();
+  VERBENA_CHECK(signals);
+  auto epoll = os::adopt(epoll_create1(EPOLL_CLOEXEC), "make an epoll set");
+  VERBENA_CHECK(epoll);
+  Daemon{std::move(*epoll), std::move(*listener), std::move(*signals)}.run();
+  return {};
+}
+
+}  // namespace verbena

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+
+#include "verbs/port.hpp"
+
+namespace verbena {
+
+/// Real folders that hold what /sys and /dev would show of a set of devices. The preloaded library
+/// sends those paths here. They are removed when this object goes.
+class DeviceTrees {
+ public:
+  DeviceTrees() = default;
+  DeviceTrees(const DeviceTrees&) = delete;
+  DeviceTrees& operator=(const DeviceTrees&) = delete;
+  ~DeviceTrees();
+
+  /// The root of the tree for these devices, which is written on first use.
+  Result<std::string> find(const std::vector<Port>& ports);
+
+ private:
+  std::filesystem::path folder_;
+};
+
+}  // namespace verbena

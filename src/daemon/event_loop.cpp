@@ -1,0 +1,31 @@
+#include "daemon/event_loop.hpp"
+
+#include <sys/epoll.h>
+
+#include "os/clock.hpp"
+
+namespace verbena {
+
+EventLoop::Watch::Watch(EventLoop& loop, int fd, std::function<void()> handler)
+    : loop_{loop}, fd_{fd} {
+  epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_ADD, fd, &event);
+  loop_.handlers_[fd] = std::move(handler);
+}
+
+EventLoop::Watch::~Watch() {
+  epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_DEL, fd_, nullptr);
+  loop_.handlers_.erase(fd_);
+}
+
+void EventLoop::run_once(Instant deadline) {
+  const Duration wait = std::clamp<Duration>(deadline - os::now(), 0s, 1h);
+  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(wait).count();
+  // One event at a time, so that no handler can close a descriptor that a later event names.
+  epoll_event event{};
+  if (epoll_wait(epoll_.get(), &event, 1, static_cast<int>(milliseconds)) != 1) return;
+  const auto handler = handlers_.at(event.data.fd);  // A copy: it may remove itself.
+  handler();
+}
+
+}  // namespace verbena

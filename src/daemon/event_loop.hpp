@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "base/time.hpp"
+#include "os/descriptor.hpp"
+
+namespace verbena {
+
+/// Calls a handler whenever its descriptor is readable.
+class EventLoop {
+ public:
+  /// Keeps a handler registered. It must go before its descriptor is closed.
+  class Watch {
+   public:
+    Watch(EventLoop& loop, int fd, std::function<void()> handler);
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+    ~Watch();
+
+   private:
+    EventLoop& loop_;
+    int fd_;
+  };
+
+  explicit EventLoop(os::Descriptor epoll) : epoll_{std::move(epoll)} {}
+
+  /// Handles one event, or returns at the deadline.
+  void run_once(Instant deadline);
+
+ private:
+  os::Descriptor epoll_;
+  std::map<int, std::function<void()>> handlers_;
+};
+
+}  // namespace verbena

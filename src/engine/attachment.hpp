@@ -1,0 +1,70 @@
+#pragma once
+
+#include "control/client.hpp"
+#include "control/tally.hpp"
+#include "engine/dispatcher.hpp"
+#include "link/local_link.hpp"
+#include "link/udp_link.hpp"
+
+namespace verbena {
+
+/// What one step got done.
+struct Progress {
+  bool has_worked = false;
+  bool served_one_sided = false;  ///< A request came that the program will never hear of.
+};
+
+/// A process's place on the fabric: its slot, its links and the queue pairs that use them.
+/// It exists while a device is open. The engine's lock guards it.
+class Attachment final : Router, LinkListener {
+ public:
+  static Result<std::unique_ptr<Attachment>> create(const Settings& settings,
+                                                    std::span<const Port> ports, Notices& notices);
+
+  Dispatcher& dispatcher() { return dispatcher_; }
+  control::Client& daemon() { return daemon_; }
+  LocalLink& local_link() { return local_; }
+  Counters& counters(const Port& port) { return tally_->ports[port.index].counters; }
+  /// Readable when something has come over the wire; -1 if there is no wire.
+  int wire_fd() const { return wire_ ? wire_->fd() : -1; }
+
+  /// Starts receiving for a port's addresses, if it is on the wire.
+  Result<> open_port(const Port& port);
+  /// Stops receiving from the wire, so that a new daemon can have the addresses.
+  void close_ports();
+
+  Result<> attach_to_group(QueuePair& qp, const Gid& group);
+  Result<> detach_from_group(QueuePair& qp, const Gid& group);
+
+  /// Receives a batch, runs the timers and sends a batch. `is_spinning`: the next call comes soon.
+  Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
+
+ private:
+  struct Parts;
+  explicit Attachment(Parts parts);
+
+  Route& route(const Port& port, const Envelope& envelope, Qpn destination) override;
+  void on_packet(const wire::Packet& packet) override;
+  void on_drop(const Gid& address, Counter reason, std::string_view explanation) override;
+  Counters& counters_at(const Gid& address);
+  Result<> join_group(const Port& port, const Gid& group);
+  void leave_group(const Gid& group);
+
+  std::span<const Port> ports_;
+  Notices& notices_;
+  control::Client daemon_;
+  os::Mapped<control::Tally> tally_;
+  LocalLink local_;
+  std::unique_ptr<UdpLink> wire_;
+  Dispatcher dispatcher_;
+
+  // Of the step under way.
+  Instant now_;
+  Progress progress_;
+  bool is_reading_wire_ = false;
+};
+
+/// Fails if packets with this envelope would have no way to go.
+Result<> check_reachable(const Port& port, const Envelope& envelope);
+
+}  // namespace verbena

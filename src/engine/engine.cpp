@@ -1,0 +1,242 @@
+#include "engine/engine.hpp"
+
+#include <sched.h>
+
+#include "engine/explain.hpp"
+#include "os/address_space.hpp"
+#include "os/clock.hpp"
+#include "os/process.hpp"
+
+namespace verbena {
+namespace {
+
+using Acks = Dispatcher::Acks;
+
+/// A program that has polled in vain for this long may be holding up the process it waits for.
+constexpr Duration kPatienceBeforeYield = 20us;
+constexpr std::uint32_t kPollsBetweenYields = 32;
+
+constexpr Duration kPatienceAtExit = 100ms;
+
+class KernelPager final : public Pager {
+  bool read(const std::uint8_t* from, MutableBytes to) override { return os::try_read(from, to); }
+  bool write(Bytes from, std::uint8_t* to) override { return os::try_write(from, to); }
+  bool is_writable(std::uint64_t* word) override { return os::is_writable(word); }
+};
+
+Pager& kernel_pager() {
+  static auto* const pager = new KernelPager;  // The service thread may outlive static objects.
+  return *pager;
+}
+
+}  // namespace
+
+Engine::Engine(Settings settings, std::vector<Port> ports)
+    : settings_{std::move(settings)},
+      ports_{std::move(ports)},
+      memory_{os::random_number(), kernel_pager()} {}
+
+Engine::Hold::~Hold() {
+  if (engine_.notices_.has_news() || !engine_.notices_.explanations().empty())
+    engine_.publish(os::now());
+  if (engine_.attachment() != nullptr) engine_.service_->wake_by(engine_.next_deadline());
+  engine_.lock_.unlock();
+}
+
+// Joining and leaving the fabric
+
+Result<> Engine::open_device(const Port& port, EventTarget& events) {
+  const std::scoped_lock lifecycle{lifecycle_};
+  if (auto attached = attach(port); !attached) {
+    if (open_devices_.empty()) detach();
+    return attached;
+  }
+  const Hold hold{*this};
+  open_devices_.push_back(&events);
+  return {};
+}
+
+void Engine::close_device(EventTarget& events) {
+  const std::scoped_lock lifecycle{lifecycle_};
+  {
+    const Hold hold{*this};
+    std::erase(open_devices_, &events);
+  }
+  if (open_devices_.empty()) detach();
+}
+
+Result<> Engine::ensure_attached(const Port& port) {
+  const std::scoped_lock lifecycle{lifecycle_};
+  return attach(port);
+}
+
+Result<> Engine::attach(const Port& port) {
+  {
+    const Hold hold{*this};
+    if (attachment() != nullptr) return attachment_->open_port(port);
+  }
+  detach();
+  auto created = Attachment::create(settings_, ports_, notices_);
+  VERBENA_CHECK(created);
+  VERBENA_CHECK((*created)->open_port(port));
+
+  const Hold hold{*this};
+  if (auto started = service_.emplace(*this, **created).start(); !started) {
+    service_.reset();
+    return started;
+  }
+  attachment_ = std::move(*created);
+  return {};
+}
+
+void Engine::detach() {
+  if (service_) service_->stop();
+  const Hold hold{*this};
+  service_.reset();
+  attachment_.reset();
+  is_lost_ = false;
+}
+
+Result<Attachment*> Engine::live_attachment() {
+  if (attachment() == nullptr)
+    return refuse(EIO, "the device has failed; close it and open it again");
+  return attachment();
+}
+
+void Engine::lose_fabric() {
+  const Hold hold{*this};
+  is_lost_ = true;
+  notices_.explain(
+      "the daemon has gone, or the program closed our descriptors, so the device has failed "
+      "(IBV_EVENT_DEVICE_FATAL); close it and open it again");
+  for (EventTarget* device : open_devices_) notices_.raise(*device, IBV_EVENT_DEVICE_FATAL);
+  for (QueuePair* qp : attachment_->dispatcher().queue_pairs()) {
+    qp->stop();
+    attachment_->dispatcher().remove(*qp);
+  }
+  attachment_->close_ports();
+}
+
+void Engine::before_fork() {
+  lifecycle_.lock();
+  lock_.lock();
+}
+
+void Engine::after_fork_in_parent() {
+  lock_.unlock();
+  lifecycle_.unlock();
+}
+
+void Engine::after_fork_in_child() {
+  service_.reset();
+  attachment_.reset();
+  is_lost_ = false;
+  lock_.forget_waiters();
+  after_fork_in_parent();
+}
+
+void Engine::finish() {
+  // exit() may have been called from a signal handler, on a thread that holds the lock.
+  const Instant deadline = os::now() + kPatienceAtExit;
+  while (!lock_.try_lock()) {
+    if (os::now() > deadline) return;
+    sched_yield();
+  }
+  send_owed_responses();
+  lock_.unlock();
+}
+
+// Queue pairs
+
+Result<> Engine::add(QueuePair& qp) {
+  VERBENA_CHECK(live_attachment());
+  return attachment_->dispatcher().add(qp, attachment_->counters(qp.port));
+}
+
+void Engine::remove(QueuePair& qp) {
+  if (check_live(qp)) {
+    if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
+      send_owed_responses();
+    attachment_->dispatcher().remove(qp);
+  }
+  qp.discard_work();
+}
+
+Result<> Engine::check_live(const QueuePair& qp) {
+  if (attachment() != nullptr && attachment_->dispatcher().has(qp)) [[likely]]
+    return {};
+  return refuse(EIO,
+                "it belongs to the parent of this forked process, or to a device that has "
+                "failed; create a new one");
+}
+
+Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask) {
+  VERBENA_CHECK(check_live(qp));
+  // An acknowledgement that is waiting for company must not be lost with the old state.
+  if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
+    send_owed_responses();
+  auto next = qp.attributes.changed(change, mask, qp.type, qp.port);
+  VERBENA_CHECK(next);
+  if ((mask & IBV_QP_AV) != 0) VERBENA_CHECK(check_reachable(qp.port, next->path));
+  if ((mask & IBV_QP_ALT_PATH) != 0) VERBENA_CHECK(check_reachable(qp.port, next->alternate_path));
+  qp.apply(*next);
+  transmit(qp);
+  return {};
+}
+
+// Progress
+
+void Engine::transmit(QueuePair& qp) {
+  if (attachment() == nullptr || !attachment_->dispatcher().has(qp)) [[unlikely]]
+    return qp.settle();
+  ++posts_;
+  attachment_->dispatcher().review(qp);
+  attachment_->dispatcher().transmit(os::now(), Acks::send);
+}
+
+void Engine::arm(CompletionQueue& queue, bool solicited_only) {
+  queue.arm(solicited_only);
+  if (attachment() != nullptr) service_->end_nap();
+}
+
+void Engine::poll() {
+  const std::uint32_t count = polls() + 1;
+  polls_.store(count, std::memory_order_relaxed);
+  bool is_in_vain = true;
+  if (const std::unique_lock lock{lock_, std::try_to_lock}; lock && attachment() != nullptr) {
+    const Instant now = os::now();
+    // Only a napping service thread is sure to send an acknowledgement that the program strands.
+    const bool is_busy = service_->is_napping();
+    if (step(now, is_busy, is_busy ? Acks::may_wait_once : Acks::send).has_worked)
+      last_worked_ = now;
+    if (!is_busy) service_->wake_by(next_deadline());
+    is_in_vain = now - last_worked_ > kPatienceBeforeYield;
+  }
+  if (is_in_vain && count % kPollsBetweenYields == 0) sched_yield();
+}
+
+Progress Engine::step(Instant now, bool is_spinning, Acks acks) {
+  const Progress progress = attachment_->step(now, is_spinning, acks);
+  publish(now);
+  return progress;
+}
+
+void Engine::publish(Instant now) {
+  for (const std::string& line : notices_.explanations()) explain(line);
+  notices_.explanations().clear();
+  notices_.publish(now);
+}
+
+void Engine::send_owed_responses() {
+  const Instant deadline = os::now() + kPatienceAtExit;
+  while (attachment() != nullptr && attachment_->dispatcher().owes_responses() &&
+         os::now() < deadline) {
+    if (!attachment_->dispatcher().transmit(os::now(), Acks::send)) sched_yield();
+  }
+}
+
+Instant Engine::next_deadline() const {
+  return std::min(attachment_->dispatcher().next_deadline(), notices_.next_deadline());
+}
+
+}  // namespace verbena

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <optional>
+
+#include "engine/attachment.hpp"
+#include "engine/engine_lock.hpp"
+#include "engine/service_thread.hpp"
+
+namespace verbena {
+
+/// The adapter inside one process. One lock guards all of it: the program's threads do its work
+/// when they post and poll, and the service thread does the rest.
+class Engine {
+ public:
+  /// Holds the lock, and tells the program what has happened before it lets go.
+  class Hold {
+   public:
+    explicit Hold(Engine& engine) : engine_{engine} { engine_.lock_.lock(); }
+    Hold(const Hold&) = delete;
+    Hold& operator=(const Hold&) = delete;
+    ~Hold();
+
+   private:
+    Engine& engine_;
+  };
+
+  Engine(Settings settings, std::vector<Port> ports);
+
+  const Settings& settings() const { return settings_; }
+  std::span<const Port> ports() const { return ports_; }
+
+  // Without the lock.
+
+  /// An open device keeps the process on the fabric, and hears if the fabric is lost.
+  Result<> open_device(const Port& port, EventTarget& events);
+  void close_device(EventTarget& events);
+  /// Joins the fabric again after a fork or the loss of the daemon.
+  Result<> ensure_attached(const Port& port);
+
+  /// Takes a step on behalf of a thread that found its CQ empty, unless another is doing so.
+  void poll();
+  /// Sends what peers are still owed, when the program exits with a device open.
+  void finish();
+
+  // The three parts of pthread_atfork. The child lets go of all that it shares with its parent.
+  void before_fork();
+  void after_fork_in_parent();
+  void after_fork_in_child();
+
+  // With the lock, apart from taking these two references.
+
+  Memory& memory() { return memory_; }
+  Notices& notices() { return notices_; }
+  /// Null if the process is not on the fabric.
+  Attachment* attachment() { return is_lost_ ? nullptr : attachment_.get(); }
+  Result<Attachment*> live_attachment();
+
+  Result<> add(QueuePair& qp);
+  void remove(QueuePair& qp);
+  /// Fails for a queue pair inherited through fork, or left over from a lost daemon.
+  Result<> check_live(const QueuePair& qp);
+  Result<> modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask);
+  /// Sends what has been posted.
+  void transmit(QueuePair& qp);
+  void arm(CompletionQueue& queue, bool solicited_only);
+
+ private:
+  friend class ServiceThread;
+
+  Result<> attach(const Port& port);
+  void detach();
+  Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
+  void publish(Instant now);
+  void send_owed_responses();
+  Instant next_deadline() const;
+  void lose_fabric();
+
+  std::uint32_t polls() const { return polls_.load(std::memory_order_relaxed); }
+  std::uint32_t calls() const { return polls() + posts_; }
+
+  const Settings settings_;
+  const std::vector<Port> ports_;
+
+  std::mutex lifecycle_;  ///< Taken before `lock_`, to attach and detach.
+  EngineLock lock_;
+  Memory memory_;
+  Notices notices_;
+  std::vector<EventTarget*> open_devices_;
+  std::unique_ptr<Attachment> attachment_;
+  std::optional<ServiceThread> service_;
+  bool is_lost_ = false;
+
+  std::atomic<std::uint32_t> polls_ = 0;  ///< Roughly: pollers race to count.
+  std::uint32_t posts_ = 0;
+  Instant last_worked_;
+};
+
+}  // namespace verbena

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include "base/buffer.hpp"
+#include "link/link.hpp"
+#include "os/network.hpp"
+
+namespace verbena {
+
+/// A socket on which RoCEv2 arrives.
+struct UdpInlet {
+  os::Descriptor socket;
+  Gid address;      ///< The packets' IP destination.
+  Gid destination;  ///< The GID that this stands for, which differs for some multicast groups.
+};
+
+/// Reads batches of datagrams, splits what GRO has merged, and hands on the packets that are whole.
+class UdpReceiver {
+ public:
+  explicit UdpReceiver(LinkListener& listener);
+
+  /// Whether there was anything.
+  bool receive(const UdpInlet& inlet);
+
+ private:
+  static constexpr std::size_t kBatch = 8;
+  static constexpr std::size_t kMessageBytes = 64 * KiB;
+
+  struct Arrival {
+    os::SocketAddress source;
+    iovec data;
+    alignas(cmsghdr) std::array<char, 3 * CMSG_SPACE(sizeof(int))> controls;
+  };
+
+  void prepare(std::size_t index);
+  void deliver(const UdpInlet& inlet, std::size_t index);
+
+  LinkListener& listener_;
+  Buffer<std::uint8_t> buffer_{kBatch * kMessageBytes};
+  std::array<Arrival, kBatch> arrivals_{};
+  std::array<mmsghdr, kBatch> messages_{};
+};
+
+}  // namespace verbena

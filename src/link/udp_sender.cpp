@@ -1,0 +1,137 @@
+#include "link/udp_sender.hpp"
+
+#include <netinet/udp.h>
+
+#include "wire/network_header.hpp"
+
+namespace verbena {
+namespace {
+
+constexpr std::uint32_t kMaxRunBytes = 65'000;
+constexpr std::uint32_t kMaxRunDatagrams = 64;
+constexpr std::uint8_t kLinuxHopLimit = 64;
+
+/// The ancillary data of one message.
+class Controls {
+ public:
+  template <class T>
+  void add(msghdr& message, int level, int type, T value) {
+    message.msg_control = bytes_.data();
+    auto* const control = reinterpret_cast<cmsghdr*>(&bytes_[message.msg_controllen]);
+    control->cmsg_len = CMSG_LEN(sizeof value);
+    control->cmsg_level = level;
+    control->cmsg_type = type;
+    std::memcpy(CMSG_DATA(control), &value, sizeof value);
+    message.msg_controllen += CMSG_SPACE(sizeof value);
+  }
+
+ private:
+  alignas(cmsghdr) std::array<char, 3 * CMSG_SPACE(sizeof(int))> bytes_;
+};
+
+}  // namespace
+
+bool UdpSender::can_extend(const Run& run, const Envelope& envelope, std::uint32_t size) const {
+  return can_segment_ && size <= run.datagram_size &&
+         run.bytes == std::uint32_t{run.datagrams} * run.datagram_size &&
+         run.datagrams < kMaxRunDatagrams && run.bytes + size <= kMaxRunBytes &&
+         run.traffic_class == envelope.traffic_class && run.hop_limit == envelope.hop_limit;
+}
+
+void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
+  const Envelope& envelope = *packet.envelope;
+  const std::uint32_t header_size = packet.header.traits().header_size;
+  const std::uint32_t padding = wire::padding(packet.payload.size());
+  const std::uint32_t size = header_size + packet.payload.size() + padding + wire::kIcrcSize;
+
+  if (&path != path_) flush();
+  path_ = &path;
+  if (runs_.empty() || !can_extend(runs_.back(), envelope, size)) {
+    if (runs_.size() == kMaxRuns || used_ > kMaxRunBytes / 2) flush();
+    runs_.push_back({.offset = used_,
+                     .datagram_size = static_cast<std::uint16_t>(size),
+                     .traffic_class = envelope.traffic_class,
+                     .hop_limit = envelope.hop_limit});
+  }
+  Run& run = runs_.back();
+  const MutableBytes datagram = buffer_.slice(used_, size);
+  wire::encode(packet.header, packet.payload.size(), datagram);
+  packet.payload.copy_to(datagram.subspan(header_size));
+  std::ranges::fill(datagram.last(padding + wire::kIcrcSize), 0);
+  // Segmentation numbers the datagrams of each message 0, 1, 2...
+  wire::seal(path.flow, run.datagrams++, datagram);
+  run.bytes += size;
+  used_ += size;
+}
+
+void UdpSender::flush() {
+  std::span<const Run> rest = runs_;
+  while (!rest.empty()) {
+    const std::size_t sent = send(rest);
+    if (sent == 0 && rest[0].datagrams > 1 && (errno == EIO || errno == EINVAL)) {
+      can_segment_ = false;  // The device has no checksum offload, or the kernel no GSO for UDP.
+      send_one_by_one(rest[0]);
+    } else if (sent == 0) {
+      report_loss(rest[0]);
+    }
+    rest = rest.subspan(std::max<std::size_t>(sent, 1));
+  }
+  runs_.clear();
+  used_ = 0;
+}
+
+std::size_t UdpSender::send(std::span<const Run> runs) {
+  std::array<mmsghdr, kMaxRuns> messages;
+  std::array<iovec, kMaxRuns> data;
+  std::array<Controls, kMaxRuns> controls;
+  const bool is_ipv4 = path_->destination.family() == AF_INET;
+  const int level = is_ipv4 ? SOL_IP : SOL_IPV6;
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    const Run& run = runs[i];
+    data[i] = {&buffer_[run.offset], run.bytes};
+    msghdr& message = messages[i].msg_hdr;
+    message = {.msg_name = const_cast<sockaddr*>(path_->destination.get()),
+               .msg_namelen = path_->destination.size(),
+               .msg_iov = &data[i],
+               .msg_iovlen = 1};
+    if (run.datagrams > 1) controls[i].add(message, SOL_UDP, UDP_SEGMENT, run.datagram_size);
+    if (run.traffic_class != 0) {
+      controls[i].add(message, level, is_ipv4 ? IP_TOS : IPV6_TCLASS, int{run.traffic_class});
+    }
+    if (run.hop_limit != kLinuxHopLimit || path_->flow.destination.is_multicast()) {
+      controls[i].add(message, level, is_ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{run.hop_limit});
+    }
+  }
+  const long sent =
+      syscall(SYS_sendmmsg, path_->socket, messages.data(), runs.size(), MSG_DONTWAIT);
+  return static_cast<std::size_t>(std::max(sent, 0L));
+}
+
+void UdpSender::send_one_by_one(const Run& run) {
+  for (std::uint32_t done = 0; done < run.bytes; done += run.datagram_size) {
+    Run single = run;
+    single.offset += done;
+    single.bytes = std::min<std::uint32_t>(run.datagram_size, run.bytes - done);
+    single.datagrams = 1;
+    wire::seal(path_->flow, 0, buffer_.slice(single.offset, single.bytes));
+    if (send({&single, 1}) == 0) report_loss(single);
+  }
+}
+
+void UdpSender::report_loss(const Run& run) {
+  // A full buffer, or a firewall's drop, is loss like any other.
+  const int error = errno;
+  const bool is_news = error != EAGAIN && error != ENOBUFS && error != EPERM &&
+                       std::exchange(last_error_, error) != error;
+  for (unsigned i = 0; i < run.datagrams; ++i) {
+    listener_.on_drop(
+        path_->flow.source, Counter::dropped_send_error,
+        !is_news || i > 0
+            ? ""
+            : text("cannot send {} to {}: {}; check {}", counted(run.datagram_size, "byte"),
+                   to_string(path_->flow.destination), os::describe_error(error),
+                   error == EMSGSIZE ? "the path MTU" : "the interface and its routes"));
+  }
+}
+
+}  // namespace verbena

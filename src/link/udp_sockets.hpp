@@ -1,0 +1,51 @@
+#pragma once
+
+#include "base/qpn.hpp"
+#include "os/network.hpp"
+
+/// The sockets that RoCEv2 goes through. None needs privileges.
+namespace verbena {
+
+/// An address of this machine.
+struct LocalAddress {
+  Gid gid;
+  unsigned interface = 0;
+
+  auto operator<=>(const LocalAddress&) const = default;
+};
+
+/// Port 4791 of one address, shared by many processes: a group of sockets, among which the kernel
+/// steers each packet by the top byte of its QP number. The order of binding gives each socket its
+/// number and closing one would renumber another, so one owner keeps them all open.
+class RocePort {
+ public:
+  static Result<RocePort> open(const LocalAddress& address);
+
+  /// The socket that gets a slot's packets. It stays ours; lend out copies.
+  Result<int> socket_for(Slot slot);
+
+ private:
+  RocePort(const LocalAddress& address, os::Descriptor lock)
+      : address_{address}, lock_{std::move(lock)} {}
+
+  LocalAddress address_;
+  os::Descriptor lock_;
+  std::vector<os::Descriptor> sockets_;
+};
+
+struct SendingSocket {
+  os::Descriptor fd;
+  std::uint16_t port;
+};
+
+/// An unconnected socket that never fragments, which makes the IPv4 Identification predictable.
+Result<SendingSocket> open_sending_socket(const LocalAddress& address);
+
+/// The IP group that carries a multicast GID. Over IPv4, one that is not itself an IPv4 group is
+/// hashed into 239.0.0.0/8.
+Gid ip_group_for(const Gid& multicast_gid, bool over_ipv4);
+
+/// A socket that gets a copy of what arrives for an IP group on an interface.
+Result<os::Descriptor> open_group_socket(const Gid& group, unsigned interface);
+
+}  // namespace verbena

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <system_error>
+#include <utility>
+
+#include "base/result.hpp"
+
+/// Owning wrappers for what Linux provides.
+///
+/// Where libc's function is a cancellation point and we call it in a lock or a destructor, we make
+/// the system call directly: pthread_cancel must not unwind from there.
+namespace verbena::os {
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_{fd} {}
+  Descriptor(Descriptor&& other) noexcept : fd_{std::exchange(other.fd_, -1)} {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) syscall(SYS_close, fd_);
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+inline std::string describe_error(int code) { return std::generic_category().message(code); }
+
+/// A refusal for the system call that has just failed.
+[[gnu::cold]] inline tl::unexpected<Refusal> failed_to(std::string_view what) {
+  const int code = errno;
+  return refuse(code, "cannot {}: {}{}", what, describe_error(code),
+                code == EMFILE ? "; raise ulimit -n" : "");
+}
+
+/// Takes what a system call returned.
+inline Result<Descriptor> adopt(int fd, std::string_view what) {
+  if (fd < 0) return failed_to(what);
+  return Descriptor{fd};
+}
+
+}  // namespace verbena::os

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <netinet/in.h>
+
+#include <optional>
+#include <vector>
+
+#include "base/gid.hpp"
+#include "os/descriptor.hpp"
+
+namespace verbena::os {
+
+/// An IPv4 or IPv6 address and port, as sockets want them.
+class SocketAddress {
+ public:
+  static constexpr socklen_t kCapacity = sizeof(sockaddr_in6);
+
+  SocketAddress() = default;
+  /// `interface` says where a link-local address is.
+  SocketAddress(const Gid& address, std::uint16_t port, unsigned interface = 0);
+  /// Empty for other families.
+  static std::optional<SocketAddress> from(const sockaddr* address);
+
+  int family() const { return v6_.sin6_family; }
+  Gid gid() const;
+  std::uint16_t port() const { return ntohs(v6_.sin6_port); }
+  socklen_t size() const { return family() == AF_INET ? sizeof v4_ : sizeof v6_; }
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&v6_); }
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&v6_); }
+
+ private:
+  union {
+    sockaddr_in v4_;
+    sockaddr_in6 v6_{};
+  };
+};
+
+struct Interface {
+  std::string name;
+  unsigned index = 0;
+  bool is_up = false;
+  bool is_loopback = false;
+  unsigned mtu = 0;
+  std::array<std::uint8_t, 6> mac{};
+  std::vector<Gid> addresses;  ///< IPv4 first, link-local last.
+};
+
+/// The interfaces of this network namespace.
+Result<std::vector<Interface>> list_interfaces();
+
+Result<Descriptor> make_udp_socket(int family);
+
+template <class T>
+bool set_option(const Descriptor& socket, int level, int name, const T& value) {
+  return setsockopt(socket.get(), level, name, &value, sizeof value) == 0;
+}
+
+/// Asks the routing table, without sending anything, from which of its addresses the machine would
+/// reach `to`. A `from` that is not zero must be usable for it.
+Result<Gid> find_route(const Gid& from, const Gid& to, unsigned interface);
+
+}  // namespace verbena::os

@@ -1,0 +1,65 @@
+#include "os/process.hpp"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+
+namespace verbena::os {
+namespace {
+
+std::vector<const char*> pointers_to(const std::vector<std::string>& strings) {
+  std::vector<const char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (const std::string& each : strings) pointers.push_back(each.c_str());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+/// fork, but with none of the host's fork handlers, and with the exit signal we choose.
+long bare_fork(int exit_signal) { return syscall(SYS_clone, exit_signal, 0, 0, 0, 0); }
+
+}  // namespace
+
+Result<> spawn_orphan(const std::vector<std::string>& arguments,
+                      const std::vector<std::string>& environment, int input) {
+  if (access(arguments[0].c_str(), X_OK) != 0) return failed_to(text("run {}", arguments[0]));
+  const auto argv = pointers_to(arguments);
+  const auto envp = pointers_to(environment);
+  const NoSignals no_signals;
+
+  const long middle = bare_fork(0);
+  if (middle < 0) return failed_to("start a process");
+  if (middle == 0) {
+    if (bare_fork(SIGCHLD) == 0) {
+      syscall(SYS_setsid);
+      syscall(SYS_dup3, input, STDIN_FILENO, 0);
+      syscall(SYS_fcntl, STDIN_FILENO, F_SETFD, 0);
+      syscall(SYS_execve, argv[0], argv.data(), envp.data());
+    }
+    syscall(SYS_exit_group, 0);
+  }
+  waitpid(static_cast<pid_t>(middle), nullptr, __WALL);
+  return {};
+}
+
+void print_error_line(std::string line) {
+  line += '\n';
+  syscall(SYS_write, STDERR_FILENO, line.data(), line.size());
+}
+
+std::uint32_t random_number() {
+  std::uint32_t number = 0;
+  syscall(SYS_getrandom, &number, sizeof number, 0);
+  return number;
+}
+
+NoSignals::NoSignals() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before_);
+}
+
+NoSignals::~NoSignals() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+}  // namespace verbena::os

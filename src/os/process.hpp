@@ -1,0 +1,47 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <csignal>
+#include <string>
+#include <vector>
+
+#include "os/descriptor.hpp"
+
+namespace verbena::os {
+
+/// Starts a program that is no child of ours, so the host never sees a SIGCHLD or a stray pid.
+/// It gets `input` as standard input, and is expected to close whatever else it inherits.
+Result<> spawn_orphan(const std::vector<std::string>& arguments,
+                      const std::vector<std::string>& environment, int input);
+
+/// Writes a line to standard error in one piece, without stdio's locks and buffers.
+void print_error_line(std::string line);
+
+std::uint32_t random_number();
+
+/// Holds off pthread_cancel while it lives.
+class NoCancellation {
+ public:
+  NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  NoCancellation(const NoCancellation&) = delete;
+  NoCancellation& operator=(const NoCancellation&) = delete;
+  ~NoCancellation() { pthread_setcancelstate(before_, nullptr); }
+
+ private:
+  int before_ = 0;
+};
+
+/// Blocks every signal in this thread while it lives, and so in threads and processes it starts.
+class NoSignals {
+ public:
+  NoSignals();
+  NoSignals(const NoSignals&) = delete;
+  NoSignals& operator=(const NoSignals&) = delete;
+  ~NoSignals();
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace verbena::os

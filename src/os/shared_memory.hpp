@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "os/descriptor.hpp"
+
+namespace verbena::os {
+
+struct Unmap {
+  std::size_t size;
+  void operator()(void* address) const;
+};
+
+/// An object in a shared mapping. Zeroed pages are its initial state: no constructor runs.
+template <class T>
+using Mapped = std::unique_ptr<T, Unmap>;
+
+Result<void*> map_bytes(int fd, std::size_t offset, std::size_t size);
+
+/// Maps a file, or fresh memory if `fd` is -1.
+template <class T>
+Result<Mapped<T>> map(int fd, std::size_t offset = 0) {
+  return map_bytes(fd, offset, sizeof(T)).map([](void* address) {
+    return Mapped<T>{static_cast<T*>(address), Unmap{sizeof(T)}};
+  });
+}
+
+/// A sparse file in memory whose size can never change, so that no mapping of it can fault.
+Result<Descriptor> make_sealed_memory(const char* name, std::size_t size);
+
+Result<> check_sealed(int fd, std::size_t size);
+
+}  // namespace verbena::os

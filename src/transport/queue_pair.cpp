@@ -1,0 +1,116 @@
+#include "transport/queue_pair.hpp"
+
+#include <utility>
+
+#include "transport/requester.hpp"
+#include "transport/responder.hpp"
+#include "transport/unreliable_receiver.hpp"
+#include "transport/unreliable_sender.hpp"
+
+namespace verbena {
+namespace {
+
+/// Whether a packet came back along a path. Any of a port's LIDs will do.
+bool comes_along(const Envelope& path, const Envelope& packet) {
+  if (path.destination_lid != 0) {
+    return ((path.destination_lid ^ packet.source_lid) & ~Port::kPathBits) == 0;
+  }
+  return packet.source == path.destination;
+}
+
+}  // namespace
+
+void QueuePair::apply(const QpAttributes& next) {
+  if (next.qp_state == IBV_QPS_ERR) return stop();
+  const bool migrates = attributes.path_mig_state != IBV_MIG_MIGRATED &&
+                        next.path_mig_state == IBV_MIG_MIGRATED && next.qp_state != IBV_QPS_RESET;
+  const ibv_qp_state before = std::exchange(attributes, next).qp_state;
+  if (migrates) raise(IBV_EVENT_PATH_MIG);
+  if (state() == IBV_QPS_RESET) discard_work();
+  if (state() == IBV_QPS_RTR && before == IBV_QPS_INIT) start_receiving();
+  if (state() == IBV_QPS_RTS && sender_ == nullptr) start_sending();
+}
+
+void QueuePair::start_receiving() {
+  awaits_first_packet_ = type != IBV_QPT_UD;
+  if (type == IBV_QPT_UD) {
+    receiver_ = std::make_unique<DatagramReceiver>(*this);
+  } else if (type == IBV_QPT_UC) {
+    receiver_ = std::make_unique<UcReceiver>(*this);
+  } else if (type != IBV_QPT_XRC_SEND) {
+    receiver_ = std::make_unique<Responder>(*this);
+  }
+}
+
+void QueuePair::start_sending() {
+  if (!is_reliable()) {
+    sender_ = std::make_unique<UnreliableSender>(*this);
+  } else if (type != IBV_QPT_XRC_RECV) {
+    sender_ = std::make_unique<Requester>(*this);
+  }
+}
+
+void QueuePair::settle() {
+  QpContext::settle();
+  if (state() == IBV_QPS_RTS) [[likely]]
+    return;
+  if (!can_send()) sender_.reset();
+  if (!can_receive()) receiver_.reset();
+  if (state() == IBV_QPS_SQD && (sender_ == nullptr || sender_->is_drained())) note_drained();
+}
+
+void QueuePair::halt() {
+  sender_.reset();
+  receiver_.reset();
+}
+
+void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
+  if (!admits(packet)) return;
+  count(Counter::packets_received);
+  count(Counter::bytes_received, packet.size());
+  if (packet.header.traits().is_response()) return sender_->handle_response(now, packet);
+  if (state() == IBV_QPS_RTR && std::exchange(awaits_first_packet_, false))
+    raise(IBV_EVENT_COMM_EST);
+  receiver_->handle_request(packet);
+}
+
+bool QueuePair::admits(const wire::Packet& packet) {
+  const wire::Header& header = packet.header;
+  const Envelope& envelope = *packet.envelope;
+  const auto drop = [this](Counter reason) {
+    count(reason);
+    return false;
+  };
+  if (header.traits().service != service_of(type)) return drop(Counter::dropped_wrong_service);
+  if (header.traits().is_response() ? sender_ == nullptr : receiver_ == nullptr) {
+    return drop(Counter::dropped_qp_not_ready);
+  }
+  if (header.destination != kMulticastQpn && !port.is_addressed_by(envelope)) {
+    return drop(Counter::dropped_wrong_address);
+  }
+  if (type != IBV_QPT_UD) {
+    if (attributes.path_mig_state != IBV_MIG_MIGRATED && !follows_migration(packet)) [[unlikely]] {
+      return drop(Counter::dropped_wrong_address);
+    }
+    if (!comes_along(attributes.path, envelope)) return drop(Counter::dropped_wrong_address);
+  }
+  return pkeys_match(header.pkey, pkey()) || drop(Counter::dropped_bad_pkey);
+}
+
+/// The two ends tell each other their migration state with one bit of every packet.
+bool QueuePair::follows_migration(const wire::Packet& packet) {
+  if (!packet.header.migrated) {
+    attributes.path_mig_state = IBV_MIG_ARMED;
+  } else if (attributes.path_mig_state == IBV_MIG_ARMED) {
+    if (!comes_along(attributes.alternate_path, *packet.envelope)) {
+      // One event says it. A peer that repeats itself must not fill the event queue.
+      if (counters[Counter::dropped_wrong_address] == 0) raise(IBV_EVENT_PATH_MIG_ERR);
+      return false;
+    }
+    attributes.migrate();
+    raise(IBV_EVENT_PATH_MIG);
+  }
+  return true;
+}
+
+}  // namespace verbena

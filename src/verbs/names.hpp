@@ -1,0 +1,21 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <string>
+
+/// The constants of verbs.h, by the names that a programmer would search for.
+namespace verbena {
+
+const char* name(ibv_qp_state state);
+const char* name(ibv_qp_type type);
+const char* name(ibv_wr_opcode opcode);
+const char* name(ibv_wc_status status);
+
+/// "IBV_QP_AV, IBV_QP_PORT".
+std::string attribute_names(unsigned mask);
+
+/// "IBV_ACCESS_REMOTE_WRITE".
+std::string access_names(unsigned mask);
+
+}  // namespace verbena

@@ -1,0 +1,84 @@
+#include "verbs/port.hpp"
+
+#include <algorithm>
+
+namespace verbena {
+namespace {
+
+constexpr std::uint8_t kMaxServiceLevel = 15;
+constexpr std::uint32_t kFlowLabelMask = IB_GRH_FLOWLABEL_MASK;
+constexpr std::uint8_t kDefaultHopLimit = 64;
+
+Result<> add_global_route(const Port& port, const ibv_global_route& route, Envelope& envelope) {
+  if (route.sgid_index >= port.gids.size()) {
+    return refuse(EINVAL, "{} has no GID at index {}; ibv_devinfo -v lists its {}", port.name,
+                  route.sgid_index, counted(port.gids.size(), "GID"));
+  }
+  envelope.source = port.gids[route.sgid_index].gid;
+  envelope.destination = Gid::from_bytes(route.dgid.raw);
+  envelope.flow_label = route.flow_label & kFlowLabelMask;
+  envelope.traffic_class = route.traffic_class;
+  envelope.hop_limit = route.hop_limit;
+  if (!envelope.is_global()) {
+    return refuse(EINVAL, "the destination GID is zero; set grh.dgid to the peer's GID");
+  }
+  return {};
+}
+
+}  // namespace
+
+const GidEntry* Port::find_gid(const Gid& gid) const {
+  const auto entry = std::ranges::find(gids, gid, &GidEntry::gid);
+  return entry == gids.end() ? nullptr : &*entry;
+}
+
+bool Port::is_local(const Gid& destination) const {
+  if (kind == LinkKind::ib) return true;
+  if (wire_only) return false;
+  return destination.is_loopback() ||
+         std::ranges::find(machine_addresses, destination) != machine_addresses.end();
+}
+
+bool Port::is_addressed_by(const Envelope& envelope) const {
+  if ((envelope.destination_lid & ~kPathBits) != lid) return false;
+  return envelope.is_global() ? find_gid(envelope.destination) != nullptr : kind == LinkKind::ib;
+}
+
+Result<Envelope> Port::envelope_for(const ibv_ah_attr& path) const {
+  VERBENA_CHECK(check_port_number(path.port_num));
+  if (path.sl > kMaxServiceLevel) return refuse(EINVAL, "service level {} is not 0 to 15", path.sl);
+  Envelope envelope;
+  if (path.is_global != 0) VERBENA_CHECK(add_global_route(*this, path.grh, envelope));
+
+  if (kind == LinkKind::ib) {
+    if (path.dlid == 0) return refuse(EINVAL, "dlid is 0; set it to the LID of the peer's port");
+    envelope.source_lid = lid | (path.src_path_bits & kPathBits);
+    envelope.destination_lid = path.dlid;
+    envelope.service_level = path.sl;
+    return envelope;
+  }
+  if (path.is_global == 0) {
+    return refuse(EINVAL,
+                  "a RoCE path needs a GID; pass the program a GID index (often -g 0) so that it "
+                  "sets is_global, or use --link ib");
+  }
+  const Gid& to = envelope.destination;
+  if (to.is_ipv4() != envelope.source.is_ipv4() && !to.is_multicast()) {
+    return refuse(EINVAL, "GID {} ({}) cannot reach {}; use GIDs of one IP version at both ends",
+                  path.grh.sgid_index, to_string(envelope.source), to_string(to));
+  }
+  if (envelope.hop_limit == 0) envelope.hop_limit = kDefaultHopLimit;
+  return envelope;
+}
+
+Result<> check_port_number(std::uint32_t number) {
+  if (number != Port::kNumber) return refuse(EINVAL, "there is no port {}; use port 1", number);
+  return {};
+}
+
+std::string destination_of(const Envelope& envelope) {
+  if (envelope.destination_lid != 0) return text("LID {:#x}", envelope.destination_lid);
+  return to_string(envelope.destination);
+}
+
+}  // namespace verbena

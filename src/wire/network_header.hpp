@@ -1,0 +1,32 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "base/envelope.hpp"
+
+namespace verbena::wire {
+
+inline constexpr std::uint16_t kRocePort = 4791;
+inline constexpr unsigned kIpv4HeaderSize = 20;
+inline constexpr unsigned kGrhSize = 40;  ///< Also an IPv6 header, which has the same layout.
+inline constexpr unsigned kUdpHeaderSize = 8;
+inline constexpr unsigned kIcrcSize = 4;
+
+/// Writes the IPv4 header of a UDP datagram that may not be fragmented, with a zero checksum.
+void encode_ipv4(const Envelope& envelope, std::uint16_t identification, std::size_t udp_size,
+                 MutableBytes out);
+
+/// Writes an IPv6 header or, for an envelope with LIDs, a global route header.
+void encode_grh(const Envelope& envelope, std::size_t payload_size, MutableBytes out);
+
+/// The 40 bytes in front of every datagram that a UD queue pair receives.
+using DatagramPrefix = std::array<std::uint8_t, kGrhSize>;
+
+/// `transport_size` covers the BTH to the padding. An IPv4 header takes the last 20 bytes.
+DatagramPrefix datagram_prefix(const Envelope& envelope, std::size_t transport_size);
+
+/// The addresses in a prefix, if it holds a valid header.
+std::optional<Envelope> parse_prefix(std::span<const std::uint8_t, kGrhSize> prefix);
+
+}  // namespace verbena::wire
