@@ -44,8 +44,9 @@ class Dm final : public Resource, public ibv_dm {
       VERBENA_FIND(Dm, memory, dm);
       VERBENA_CHECK(not_null(host));
       VERBENA_TRY(bytes, memory.slice(offset, size));
-      if (offset % kCopyUnit != 0)
-        return refuse(EINVAL, "offset {} is not a multiple of 4; align it", offset);
+      if (offset % kCopyUnit != 0 || size % kCopyUnit != 0) {
+return refuse(EINVAL, "{} at offset {} are not whole words; make both multiples of 4", counted(size, "byte"), offset);
+}
       const Engine::Hold hold{engine()};
       copy_bytes(bytes.data());
       return {};

@@ -11,10 +11,10 @@ constexpr Duration kRetryFullRing = 1ms;  // In case the reader's wake-up is mis
 constexpr Duration kDatagramPatience = 100ms;
 
 /// A socket takes both our peer's requests and the answers to our own reads, and Linux gives a
-/// quarter of its buffer back late. More than 2 MiB in flight only adds delay.
+/// quarter of its buffer back late. More than 1 MiB in flight only adds delay.
 std::uint64_t window_for(const Route::Traits& traits) {
   if (traits.socket_bytes == 0) return SendWindow::kUnlimited;
-  return std::min<std::uint64_t>(traits.socket_bytes * 3 / 8, 2 * MiB);
+  return std::min<std::uint64_t>(traits.socket_bytes * 3 / 8, 1 * MiB);
 }
 
 /// For queue pairs that no longer belong to a port.

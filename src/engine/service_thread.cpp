@@ -82,8 +82,8 @@ void ServiceThread::attend() {
   }
   // A thread of the program that is making calls may need this CPU.
   if (std::exchange(calls_seen_, engine_.calls()) != calls_seen_) {
-    spins_until_ = now;
-  } else if (progress.has_worked && can_spin_) {
+    spins_until_ = last_call_seen_ = now;
+  } else if (progress.has_worked && can_spin_ && now - last_call_seen_ > kNap) {
     spins_until_ = os::now() + kSpin;
   }
   const Instant deadline = engine_.next_deadline();

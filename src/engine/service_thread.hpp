@@ -55,6 +55,7 @@ class ServiceThread {
   // The thread's own.
   bool can_spin_ = false;
   Instant spins_until_;
+  Instant last_call_seen_;
   std::uint32_t polls_seen_ = 0;
   std::uint32_t calls_seen_ = 0;
   int redundancy_ = 0;  ///< Grows while the program would have done the work anyway.

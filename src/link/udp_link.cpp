@@ -32,7 +32,7 @@ class UdpLink::UdpRoute final : public Route {
         return link_.listener_.on_drop(source_.gid, Counter::dropped_send_error,
                                        socket.error().reason);
       }
-      path_ = {(*socket)->fd.get(),
+      path_ = {*socket,
                {source_.gid, destination_, (*socket)->port},
                {destination_, wire::kRocePort, source_.interface}};
     }
@@ -97,7 +97,7 @@ Route& UdpLink::route(const LocalAddress& source, const Gid& destination, Slot s
   return *route;
 }
 
-Result<const SendingSocket*> UdpLink::socket_for(const LocalAddress& source, Slot slot) {
+Result<SendingSocket*> UdpLink::socket_for(const LocalAddress& source, Slot slot) {
   if (const auto found = sockets_.find({source, slot}); found != sockets_.end())
     return &found->second;
   auto socket = open_sending_socket(source);

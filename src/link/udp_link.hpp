@@ -33,7 +33,7 @@ class UdpLink {
  private:
   class UdpRoute;
 
-  Result<const SendingSocket*> socket_for(const LocalAddress& source, Slot slot);
+  Result<SendingSocket*> socket_for(const LocalAddress& source, Slot slot);
 
   LinkListener& listener_;
   bool loops_multicast_;

@@ -20,8 +20,7 @@ class UdpReceiver {
  public:
   explicit UdpReceiver(LinkListener& listener);
 
-  /// Whether there was anything.
-  bool receive(const UdpInlet& inlet);
+  void receive(const UdpInlet& inlet);
 
  private:
   static constexpr std::size_t kBatch = 8;
@@ -37,6 +36,7 @@ class UdpReceiver {
   void deliver(const UdpInlet& inlet, std::size_t index);
 
   LinkListener& listener_;
+  bool had_packets_ = false;
   Buffer<std::uint8_t> buffer_{kBatch * kMessageBytes};
   std::array<Arrival, kBatch> arrivals_{};
   std::array<mmsghdr, kBatch> messages_{};

@@ -9,33 +9,29 @@ namespace {
 
 constexpr std::uint32_t kMaxRunBytes = 65'000;
 constexpr std::uint32_t kMaxRunDatagrams = 64;
-constexpr std::uint8_t kLinuxHopLimit = 64;
 
-/// The ancillary data of one message.
-class Controls {
- public:
-  template <class T>
-  void add(msghdr& message, int level, int type, T value) {
-    message.msg_control = bytes_.data();
-    auto* const control = reinterpret_cast<cmsghdr*>(&bytes_[message.msg_controllen]);
-    control->cmsg_len = CMSG_LEN(sizeof value);
-    control->cmsg_level = level;
-    control->cmsg_type = type;
-    std::memcpy(CMSG_DATA(control), &value, sizeof value);
-    message.msg_controllen += CMSG_SPACE(sizeof value);
+
+/// The ancillary data that asks for a message to be cut into datagrams.
+struct SegmentControl {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(std::uint16_t))> bytes;
+
+  void attach(msghdr& message, std::uint16_t datagram_size) {
+    message.msg_control = bytes.data();
+    message.msg_controllen = bytes.size();
+    cmsghdr* const control = CMSG_FIRSTHDR(&message);
+    control->cmsg_len = CMSG_LEN(sizeof datagram_size);
+    control->cmsg_level = SOL_UDP;
+    control->cmsg_type = UDP_SEGMENT;
+    std::memcpy(CMSG_DATA(control), &datagram_size, sizeof datagram_size);
   }
-
- private:
-  alignas(cmsghdr) std::array<char, 3 * CMSG_SPACE(sizeof(int))> bytes_;
 };
 
 }  // namespace
 
-bool UdpSender::can_extend(const Run& run, const Envelope& envelope, std::uint32_t size) const {
+bool UdpSender::can_extend(const Run& run, std::uint32_t size) const {
   return can_segment_ && size <= run.datagram_size &&
          run.bytes == std::uint32_t{run.datagrams} * run.datagram_size &&
-         run.datagrams < kMaxRunDatagrams && run.bytes + size <= kMaxRunBytes &&
-         run.traffic_class == envelope.traffic_class && run.hop_limit == envelope.hop_limit;
+         run.datagrams < kMaxRunDatagrams && run.bytes + size <= kMaxRunBytes ;
 }
 
 void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
@@ -44,14 +40,15 @@ void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
   const std::uint32_t padding = wire::padding(packet.payload.size());
   const std::uint32_t size = header_size + packet.payload.size() + padding + wire::kIcrcSize;
 
-  if (&path != path_) flush();
-  path_ = &path;
-  if (runs_.empty() || !can_extend(runs_.back(), envelope, size)) {
+  if (&path != path_ || !path.socket->is_marked_for(envelope)) {
+    flush();
+    path_ = &path;
+    path.socket->mark_for(envelope);
+  }
+  if (runs_.empty() || !can_extend(runs_.back(), size)) {
     if (runs_.size() == kMaxRuns || used_ > kMaxRunBytes / 2) flush();
     runs_.push_back({.offset = used_,
-                     .datagram_size = static_cast<std::uint16_t>(size),
-                     .traffic_class = envelope.traffic_class,
-                     .hop_limit = envelope.hop_limit});
+                     .datagram_size = static_cast<std::uint16_t>(size)});
   }
   Run& run = runs_.back();
   const MutableBytes datagram = buffer_.slice(used_, size);
@@ -83,9 +80,7 @@ void UdpSender::flush() {
 std::size_t UdpSender::send(std::span<const Run> runs) {
   std::array<mmsghdr, kMaxRuns> messages;
   std::array<iovec, kMaxRuns> data;
-  std::array<Controls, kMaxRuns> controls;
-  const bool is_ipv4 = path_->destination.family() == AF_INET;
-  const int level = is_ipv4 ? SOL_IP : SOL_IPV6;
+  std::array<SegmentControl, kMaxRuns> controls;
   for (std::size_t i = 0; i < runs.size(); ++i) {
     const Run& run = runs[i];
     data[i] = {&buffer_[run.offset], run.bytes};
@@ -94,16 +89,10 @@ std::size_t UdpSender::send(std::span<const Run> runs) {
                .msg_namelen = path_->destination.size(),
                .msg_iov = &data[i],
                .msg_iovlen = 1};
-    if (run.datagrams > 1) controls[i].add(message, SOL_UDP, UDP_SEGMENT, run.datagram_size);
-    if (run.traffic_class != 0) {
-      controls[i].add(message, level, is_ipv4 ? IP_TOS : IPV6_TCLASS, int{run.traffic_class});
-    }
-    if (run.hop_limit != kLinuxHopLimit || path_->flow.destination.is_multicast()) {
-      controls[i].add(message, level, is_ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{run.hop_limit});
-    }
+    if (run.datagrams > 1) controls[i].attach(message, run.datagram_size);
   }
   const long sent =
-      syscall(SYS_sendmmsg, path_->socket, messages.data(), runs.size(), MSG_DONTWAIT);
+      syscall(SYS_sendmmsg, path_->socket->fd.get(), messages.data(), runs.size(), MSG_DONTWAIT);
   return static_cast<std::size_t>(std::max(sent, 0L));
 }
 

@@ -13,7 +13,7 @@ namespace verbena {
 
 /// Where a batch of packets goes from and to.
 struct UdpPath {
-  int socket;
+  SendingSocket* socket;
   wire::Flow flow;
   os::SocketAddress destination;
 };
@@ -37,11 +37,10 @@ class UdpSender {
     std::uint32_t bytes;
     std::uint16_t datagram_size;
     std::uint16_t datagrams;
-    std::uint8_t traffic_class;
-    std::uint8_t hop_limit;
+    
   };
 
-  bool can_extend(const Run& run, const Envelope& envelope, std::uint32_t size) const;
+  bool can_extend(const Run& run, std::uint32_t size) const;
   /// Returns how many were sent; errno says why the next was not.
   std::size_t send(std::span<const Run> runs);
   void send_one_by_one(const Run& run);

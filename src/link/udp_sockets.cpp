@@ -104,6 +104,17 @@ Result<SendingSocket> open_sending_socket(const LocalAddress& address) {
   return os::failed_to(text("bind to {}", to_string(address.gid)));
 }
 
+void SendingSocket::mark_for(const Envelope& envelope) {
+  if (is_marked_for(envelope)) return;
+  traffic_class = envelope.traffic_class;
+  hop_limit = envelope.hop_limit;
+  const bool is_ipv4 = envelope.source.is_ipv4();
+  const int level = is_ipv4 ? SOL_IP : SOL_IPV6;
+  set_option(fd, level, is_ipv4 ? IP_TOS : IPV6_TCLASS, traffic_class);
+  set_option(fd, level, is_ipv4 ? IP_TTL : IPV6_UNICAST_HOPS, hop_limit);
+  set_option(fd, level, is_ipv4 ? IP_MULTICAST_TTL : IPV6_MULTICAST_HOPS, hop_limit);
+}
+
 Gid ip_group_for(const Gid& multicast_gid, bool over_ipv4) {
   const Gid tail = Gid::from_ipv4(multicast_gid.ipv4());
   const bool embeds_ipv4 =

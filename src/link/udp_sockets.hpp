@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/envelope.hpp"
 #include "base/qpn.hpp"
 #include "os/network.hpp"
 
@@ -36,6 +37,14 @@ class RocePort {
 struct SendingSocket {
   os::Descriptor fd;
   std::uint16_t port;
+  int traffic_class = 0;
+  int hop_limit = -1;
+
+  // What goes in the IP header stays set on the socket. That is cheaper than saying it each time.
+  bool is_marked_for(const Envelope& envelope) const {
+    return traffic_class == envelope.traffic_class && hop_limit == envelope.hop_limit;
+  }
+  void mark_for(const Envelope& envelope);
 };
 
 /// An unconnected socket that never fragments, which makes the IPv4 Identification predictable.

@@ -86,7 +86,7 @@ bool Requester::may_start(const SendWqe& wqe) const {
   if (wqe.has(IBV_SEND_FENCE) && answers_awaited_ > 0) return false;
   // One message may go beyond the peer's credits: its answer brings news of more.
   return !wqe.traits().takes_receive || !credit_limit_ ||
-         static_cast<std::int32_t>(receives_started_ - *credit_limit_) <= 0;
+         receives_started_ <= std::max(*credit_limit_, receives_completed_);
 }
 
 Offer Requester::poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) {

@@ -79,9 +79,10 @@ class Requester final : public Sender {
   std::uint64_t window_held_ = 0;
   std::uint64_t cost_since_ack_request_ = 0;
 
-  std::uint32_t receives_started_ = 0;
-  std::uint32_t receives_completed_ = 0;
-  std::optional<std::uint32_t> credit_limit_;
+  // Counts of messages that take a receive request at the peer.
+  std::uint64_t receives_started_ = 0;
+  std::uint64_t receives_completed_ = 0;
+  std::optional<std::uint64_t> credit_limit_;
 
   RetryTimer timer_;
   Instant rnr_wait_ends_ = kNever;

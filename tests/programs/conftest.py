@@ -1,0 +1,59 @@
+"""Fixtures for tests that run real programs under `verbena run`."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import hosts
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", required=True, type=Path, help="the build folder")
+
+
+@pytest.fixture(scope="session")
+def build(request):
+    return request.config.getoption("--build").resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def installation(build):
+    """A copy that any user can run, which also shows that the pair can be moved."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        for part in ("bin/verbena", "lib/libverbena.so"):
+            (Path(folder) / part).parent.mkdir()
+            shutil.copy(build / part, Path(folder) / part)
+        hosts.Host.verbena = f"{folder}/bin/verbena"
+        yield Path(folder)
+
+
+@pytest.fixture
+def host():
+    """This machine, with a fabric that no other test uses."""
+    return hosts.Host()
+
+
+@pytest.fixture
+def isolated():
+    """A machine with nothing but a loopback interface."""
+    with hosts.namespace() as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def _linked_hosts():
+    with hosts.linked_namespaces() as made:
+        yield made
+
+
+@pytest.fixture(params=["local", "wire", "veth"])
+def ends(request):
+    """The server's and the client's machine, on each link."""
+    if request.param == "veth":
+        return request.getfixturevalue("_linked_hosts")
+    one = hosts.Host(options=["--wire"] if request.param == "wire" else [], fabric=request.param)
+    return one, one

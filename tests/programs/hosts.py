@@ -1,0 +1,191 @@
+"""Machines to run programs on: this one, and network namespaces made for a test."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import signal
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+
+PATIENCE = 120
+_names = (f"verbena-test-{os.getpid()}-{n}" for n in itertools.count())
+_ports = itertools.count(20000 + os.getpid() % 100 * 100)
+
+
+def new_port():
+    return next(_ports)
+
+
+def need_root():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.01)
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def counters(self):
+        """From the summary of --expect-traffic."""
+        total = Counter()
+        for name, value in re.findall(r" (\w+)=(\d+)", "\n".join(self._lines(summary=True))):
+            total[name] += int(value)
+        return total
+
+    @property
+    def explanations(self):
+        return self._lines(summary=False)
+
+    def _lines(self, summary):
+        ours = re.findall(r"^verbena: .*", self.err, re.MULTILINE)
+        return [line for line in ours if summary == bool(re.match(r"verbena: \w+: \w+=\d", line))]
+
+    def check(self):
+        assert self.status == 0, self.out + self.err
+        return self
+
+
+class Process:
+    """Ends with its `with` block, together with its children."""
+
+    def __init__(self, command, **arguments):
+        self.popen = subprocess.Popen(
+            [str(word) for word in command], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE, text=True, errors="replace", start_new_session=True, **arguments)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.popen.returncode is None:
+            os.killpg(self.popen.pid, signal.SIGKILL)
+            self.popen.communicate()
+
+    def finish(self):
+        out, err = self.popen.communicate(timeout=PATIENCE)
+        return Outcome(self.popen.returncode, out, err)
+
+
+@dataclasses.dataclass
+class Host:
+    verbena = None  # The command's path.
+
+    address: str = "127.0.0.1"
+    prefix: list = dataclasses.field(default_factory=list)
+    options: list = dataclasses.field(default_factory=list)
+    fabric: str = dataclasses.field(default_factory=lambda: next(_names))
+
+    @property
+    def is_on_wire(self):
+        return "--wire" in self.options or "--netdev" in self.options
+
+    def with_options(self, *options):
+        return dataclasses.replace(self, options=[*self.options, *options])
+
+    def as_nobody(self):
+        need_root()
+        drop = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+        return dataclasses.replace(self, prefix=[*self.prefix, *drop])
+
+    def plain(self, *command):
+        """Runs a command without Verbena, and returns what it prints."""
+        with Process([*self.prefix, *command]) as process:
+            return process.finish().check().out
+
+    def command(self, *program):
+        return [*self.prefix, self.verbena, "run", "--fabric", self.fabric, *self.options, "--", *program]
+
+    def start(self, *program, **arguments):
+        return Process(self.command(*program), **{"cwd": "/", **arguments})
+
+    def run(self, *program, **arguments):
+        with self.start(*program, **arguments) as process:
+            return process.finish()
+
+    def listens_on(self, port):
+        return self.plain("ss", "-Hltn", f"sport = :{port}") != ""
+
+    def daemons(self):
+        """The pids of this fabric's daemons."""
+        sockets = self.plain("ss", "-Hlxp").splitlines()
+        ours = [line for line in sockets if f"/{self.fabric} " in line]
+        return {int(pid) for line in ours for pid in re.findall(r"pid=(\d+)", line)}
+
+
+HOLD_DEVICE = """
+import sys, pyverbs.device
+context = pyverbs.device.Context(name="verbena0")
+print("open", flush=True)
+sys.stdin.read()
+"""
+
+
+def hold_device(host):
+    """A process that keeps the device open until its input ends."""
+    process = host.start("/usr/bin/python3", "-c", HOLD_DEVICE)
+    assert process.popen.stdout.readline() == "open\n"
+    return process
+
+
+def run_pair(ends, server_program, client_program, is_ready):
+    """Runs a server and then its client. Both must succeed, with traffic on the expected link."""
+    server, client = (end.with_options("--expect-traffic") for end in ends)
+    with server.start(*server_program) as serving:
+        wait_until(lambda: is_ready() or serving.popen.poll() is not None, "the server is ready")
+        outcomes = client.run(*client_program).check(), serving.finish().check()
+    for outcome in outcomes:
+        counters = outcome.counters
+        assert counters["packets_received"] + counters["packets_sent"] > 0
+        assert counters["wire_packets_sent"] == (counters["packets_sent"] if server.is_on_wire else 0)
+    return outcomes
+
+
+def run_tcp_pair(ends, command_line):
+    """For programs that meet over TCP, take -p PORT, and are the client when given an address."""
+    port = new_port()
+    program = [*command_line.split(), "-p", port]
+    return run_pair(ends, program, [*program, ends[0].address], lambda: ends[0].listens_on(port))
+
+
+@contextlib.contextmanager
+def namespace():
+    need_root()
+    name = next(_names)
+    subprocess.run(["ip", "netns", "add", name], check=True)
+    try:
+        made = Host(prefix=["ip", "netns", "exec", name])
+        made.plain("ip", "link", "set", "lo", "up")
+        yield made
+    finally:
+        subprocess.run(["ip", "netns", "delete", name], check=True)
+
+
+@contextlib.contextmanager
+def linked_namespaces():
+    """Two machines and a cable. GID 0 of each is IPv4 and GID 2 is IPv6."""
+    with namespace() as first, namespace() as second:
+        first.plain("ip", "link", "add", "cable", "type", "veth", "peer", "cable", "netns", second.prefix[-1])
+        for number, end in enumerate((first, second), 1):
+            end.address = f"198.51.100.{number}"
+            end.options = ["--netdev", "cable"]
+            end.plain("ip", "address", "add", f"{end.address}/24", "dev", "cable")
+            end.plain("ip", "address", "add", f"2001:db8::{number}/64", "dev", "cable", "nodad")
+            end.plain("ip", "link", "set", "cable", "up")
+        for end in (first, second):
+            wait_until(lambda end=end: "state UP" in end.plain("ip", "link", "show", "cable"), "it is up")
+        yield first, second

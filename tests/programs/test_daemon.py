@@ -1,0 +1,67 @@
+"""The daemon comes and goes by itself."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+from hosts import hold_device, wait_until
+
+HOLD = "import ctypes, sys; v = ctypes.CDLL('libibverbs.so.1'); " \
+       "v.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p); sys.stdin.readline(); " \
+       "print(v.ibv_open_device(ctypes.c_void_p(v.ibv_get_device_list(None)[0])) != 0, flush=True); sys.stdin.read()"
+
+
+def test_fifty_programs_that_start_at_once_share_one_daemon_which_then_leaves(host, tmp_path):
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with contextlib.ExitStack() as stack:
+        programs = [stack.enter_context(host.start("/usr/bin/python3", "-Sc", HOLD, env=environment)) for _ in range(50)]
+        for program in programs:
+            print(file=program.popen.stdin, flush=True)
+        assert [program.popen.stdout.readline() for program in programs] == ["True\n"] * 50
+        assert len(host.daemons()) == 1
+        host.run("ls", "/sys/class/infiniband").check()
+        assert list(tmp_path.iterdir())
+        for program in programs:
+            program.finish().check()
+    wait_until(lambda: not host.daemons() and not list(tmp_path.iterdir()), "the daemon and its files are gone")
+
+
+def test_the_daemon_holds_nothing_of_its_starter(host):
+    read_end, write_end = os.pipe()
+    with host.start("ibv_devinfo", pass_fds=[write_end]) as starter:
+        os.close(write_end)
+        starter.finish().check()
+    with hold_device(host):
+        (daemon,) = host.daemons()
+        assert not [fd for fd in Path(f"/proc/{daemon}/fd").iterdir() if "pipe" in os.readlink(fd)]
+    os.close(read_end)
+
+
+def test_a_program_that_opens_no_device_starts_nothing(host):
+    assert host.run("sh", "-c", "ibv_devices >/dev/null; ls /proc/$$/task | wc -l").out == "1\n"
+    assert not host.daemons()
+
+
+def test_an_idle_device_never_wakes(host):
+    def switches(pid):
+        return [[line for line in status.read_text().splitlines() if "ctxt_switches" in line]
+                for status in Path(f"/proc/{pid}/task").glob("*/status")]
+
+    with hold_device(host.with_options("--wire")) as holder:
+        watched = [holder.popen.pid, *host.daemons()]
+        time.sleep(0.3)
+        before = [switches(pid) for pid in watched]
+        time.sleep(0.5)
+        assert [len(threads) for threads in before] == [2, 1]
+        assert [switches(pid) for pid in watched] == before
+
+
+def test_losing_the_daemon_is_explained_and_the_next_program_starts_another(host):
+    with hold_device(host) as holder:
+        (daemon,) = host.daemons()
+        os.kill(daemon, signal.SIGKILL)
+        assert "IBV_EVENT_DEVICE_FATAL" in holder.popen.stderr.readline()
+        host.run("ibv_devinfo").check()
+        holder.finish().check()

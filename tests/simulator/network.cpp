@@ -1,0 +1,80 @@
+#include "simulator/network.hpp"
+
+namespace verbena::sim {
+
+class Host::SimulatedRoute final : public Route {
+ public:
+  explicit SimulatedRoute(Host& host) : host_{host} {}
+  Traits traits() const override { return host_.network_.conditions.traits; }
+  void send(const wire::OutPacket& packet) override { host_.network_.carry(host_.slot, packet); }
+  void flush() override {}
+
+ private:
+  Host& host_;
+};
+
+Host::Host(Network& network, Slot number)
+    : slot{number},
+      port{.name = text("host{}", number),
+           .gids = {{Gid::from_ipv4(0x0A00'0000U + number)}, {Gid::from_ipv4(0x0A00'0100U + number)}}},
+      memory{static_cast<std::uint32_t>(network.random()), *this},
+      network_{network},
+      dispatcher{number, static_cast<std::uint32_t>(network.random()), *this} {}
+
+Route& Host::route(const Port& /*from*/, const Envelope& /*envelope*/, Qpn destination) {
+  auto& found = routes_[slot_of(destination)];
+  if (!found) found = std::make_unique<SimulatedRoute>(*this);
+  return *found;
+}
+
+Host& Network::add_host() {
+  return *hosts_.emplace_back(std::make_unique<Host>(*this, static_cast<Slot>(hosts_.size() + 1)));
+}
+
+void Network::carry(Slot sender, const wire::OutPacket& packet) {
+  const std::uint32_t size = packet.payload.size();
+  sightings.push_back({now_, sender, packet.header, size, packet.envelope->destination});
+  if ((drops && drops(sightings.back())) || chance(conditions.loss)) return;
+
+  const std::uint32_t header_size = packet.header.traits().header_size;
+  InFlight copy{std::vector<std::uint8_t>(header_size + size + wire::padding(size)), *packet.envelope,
+                size > packet.mtu ? packet.mtu : 0};
+  wire::encode(packet.header, size, copy.bytes);
+  packet.payload.copy_to(MutableBytes{copy.bytes}.subspan(header_size));
+  const auto arrival = [this] {
+    return now_ + conditions.delay * (chance(conditions.reordering) ? 1 + static_cast<int>(random() % 10) : 1);
+  };
+  if (chance(conditions.duplication)) in_flight_.emplace(arrival(), copy);
+  in_flight_.emplace(arrival(), std::move(copy));
+}
+
+void Network::step() {
+  while (!in_flight_.empty() && in_flight_.begin()->first <= now_) {
+    const InFlight arrived = std::move(in_flight_.extract(in_flight_.begin()).mapped());
+    wire::Packet packet{.envelope = &arrived.envelope};
+    if (!wire::parse(arrived.bytes, packet)) continue;
+    packet.train_mtu = arrived.train_mtu;
+    for (const auto& host : hosts_) host->dispatcher.handle_packet(now_, packet);
+  }
+  for (const auto& host : hosts_) {
+    host->dispatcher.handle_timeouts(now_);
+    host->dispatcher.transmit(now_, Dispatcher::Acks::send);
+    std::ranges::move(host->notices.explanations(), std::back_inserter(host->explanations));
+    host->notices.explanations().clear();
+    host->notices.publish(now_);
+  }
+}
+
+bool Network::run(Duration limit) {
+  const Instant end = now_ + limit;
+  while (true) {
+    step();
+    Instant next = in_flight_.empty() ? kNever : in_flight_.begin()->first;
+    for (const auto& host : hosts_) next = std::min(next, host->dispatcher.next_deadline());
+    if (next == kNever) return true;
+    now_ = std::clamp(next, now_ + 1ns, end + 1ns);
+    if (now_ > end) return false;
+  }
+}
+
+}  // namespace verbena::sim

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <random>
+
+#include "engine/dispatcher.hpp"
+
+/// The real transport and dispatcher, in virtual time, over a link that misbehaves as a seed says.
+namespace verbena::sim {
+
+using Random = std::mt19937_64;
+
+struct LinkConditions {
+  double loss = 0;
+  double duplication = 0;
+  double reordering = 0;  ///< The share of packets that take up to ten times as long.
+  Duration delay = 10us;
+  Route::Traits traits{.is_wire = true, .socket_bytes = 512 * KiB};
+};
+
+/// A packet as it was put on the link.
+struct Sighting {
+  Instant time;
+  Slot sender;
+  wire::Header header;
+  std::uint32_t size;
+  Gid destination;
+};
+
+class Network;
+
+/// One process on one machine.
+class Host final : Router, Pager {
+ public:
+  Host(Network& network, Slot number);
+
+  const Slot slot;
+  Port port;
+  Notices notices;
+  Memory memory;
+  Counters counters;
+  std::vector<std::string> explanations;
+
+ private:
+  class SimulatedRoute;
+
+  Route& route(const Port& from, const Envelope& envelope, Qpn destination) override;
+  bool read(const std::uint8_t* /*from*/, MutableBytes /*to*/) override { return false; }
+  bool write(Bytes /*from*/, std::uint8_t* /*to*/) override { return false; }
+  bool is_writable(std::uint64_t* /*word*/) override { return false; }
+
+  Network& network_;
+  std::map<Slot, std::unique_ptr<Route>> routes_;
+
+ public:
+  Dispatcher dispatcher;
+};
+
+class Network {
+ public:
+  explicit Network(std::uint64_t seed, const LinkConditions& link = {}) : random{seed}, conditions{link} {}
+
+  Random random;
+  LinkConditions conditions;
+  /// Asked about every packet. It is lost if this returns true.
+  std::function<bool(const Sighting&)> drops;
+  std::vector<Sighting> sightings;
+
+  Host& add_host();
+  Instant now() const { return now_; }
+  bool chance(double probability) { return std::bernoulli_distribution{probability}(random); }
+
+  /// Runs until nothing is left to do, or `limit` has passed. Returns whether it came to rest.
+  bool run(Duration limit);
+  /// Puts a packet on the link, as a host does.
+  void carry(Slot sender, const wire::OutPacket& packet);
+
+ private:
+  struct InFlight {
+    std::vector<std::uint8_t> bytes;
+    Envelope envelope;
+    std::uint32_t train_mtu;
+  };
+
+  void step();
+
+  Instant now_ = Instant{} + 1s;
+  std::vector<std::unique_ptr<Host>> hosts_;
+  std::multimap<Instant, InFlight> in_flight_;
+};
+
+}  // namespace verbena::sim

@@ -1,0 +1,120 @@
+#include <gtest/gtest.h>
+#include <isa-l/crc.h>
+
+#include <random>
+
+#include "unit/capture.hpp"
+#include "wire/packet.hpp"
+
+namespace verbena::wire {
+namespace {
+
+std::vector<CapturedPacket> all_roce_packets() {
+  std::vector<CapturedPacket> all;
+  for (const auto& file : std::filesystem::directory_iterator{CAPTURES}) {
+    const std::string name = file.path().filename();
+    if (name.starts_with("roce-")) std::ranges::move(read_capture(name), std::back_inserter(all));
+  }
+  return all;
+}
+
+Header header_of(const std::string& capture, std::size_t index) {
+  Header header;
+  EXPECT_TRUE(parse_header(read_capture(capture).at(index).transport(), header));
+  return header;
+}
+
+TEST(Packet, EveryPacketOfLinuxParsesAndEncodesBackToItsBytes) {
+  const auto captured = all_roce_packets();
+  ASSERT_GT(captured.size(), 80);
+  for (const CapturedPacket& each : captured) {
+    Packet packet;
+    ASSERT_TRUE(parse(each.transport(), packet));
+    std::vector<std::uint8_t> encoded(packet.header.traits().header_size);
+    encode(packet.header, packet.size(), encoded);
+    EXPECT_TRUE(std::ranges::equal(encoded, each.transport().first(encoded.size())));
+    EXPECT_EQ(encoded.size() + packet.size() + padding(packet.size()), each.transport().size());
+  }
+}
+
+TEST(Packet, FieldsMeanWhatLinuxMeant) {
+  const Header write = header_of("roce-rc-write.pcap", 0);
+  EXPECT_EQ(write.traits().operation, Operation::write);
+  EXPECT_EQ(write.traits().position, Position::first);
+  EXPECT_EQ(write.psn, Psn{0x100});
+  EXPECT_EQ(write.length, 2501);
+  EXPECT_EQ(header_of("roce-rc-write-imm.pcap", 2).trailer, 0x01020304);
+  EXPECT_EQ(header_of("roce-rc-atomic.pcap", 0).swap_or_add, 3);
+  EXPECT_EQ(header_of("roce-rc-atomic.pcap", 1).original, 5);
+  EXPECT_EQ(header_of("roce-rc-atomic.pcap", 2).compare, 8);
+  EXPECT_EQ(header_of("roce-rc-rnr-nak.pcap", 1).syndrome.kind(), Syndrome::Kind::rnr_nak);
+  EXPECT_EQ(header_of("roce-rc-access-nak.pcap", 1).syndrome.nak_code(), Nak::remote_access);
+  EXPECT_EQ(header_of("roce-ud-send.pcap", 0).qkey, 0x11111111);
+}
+
+TEST(Packet, WhatIsNotAPacketIsRefusedWithItsReason) {
+  const auto error_for = [](std::vector<std::uint8_t> bytes, std::size_t size) {
+    bytes.resize(size);
+    Packet packet;
+    const auto parsed = parse(bytes, packet);
+    return parsed ? std::nullopt : std::optional{parsed.error()};
+  };
+  EXPECT_EQ(error_for({0x04}, 12), std::nullopt);
+  EXPECT_EQ(error_for({0x04}, 11), ParseError::truncated);
+  EXPECT_EQ(error_for({0x0A}, 24), ParseError::truncated);
+  EXPECT_EQ(error_for({0x2C}, 28), ParseError::unknown_opcode);  // A read, on UC.
+  EXPECT_EQ(error_for({0x04, 0x01}, 12), ParseError::bad_version);
+  EXPECT_EQ(error_for({0x04, 0x30}, 12), ParseError::bad_length);  // Padding, but no payload.
+  EXPECT_EQ(error_for({0x11}, 20), ParseError::bad_length);        // An ACK with a payload.
+}
+
+TEST(Icrc, SealingGivesWhatLinuxGave) {
+  for (const CapturedPacket& each : all_roce_packets()) {
+    std::vector<std::uint8_t> sealed = each.datagram;
+    std::fill(sealed.end() - kIcrcSize, sealed.end(), 0);
+    seal(each.flow, each.identification, sealed);
+    EXPECT_EQ(sealed, each.datagram);
+    EXPECT_TRUE(is_intact(each.flow, each.datagram));
+  }
+}
+
+TEST(Icrc, AnyIdentificationPassesAndAFlippedBitDoesNot) {
+  std::mt19937 random{1};
+  const Flow flow{Gid::from_ipv4(0xC000'0201), Gid::from_ipv4(0xC000'0202), 50'000};
+  for (std::size_t size = kBthSize + kIcrcSize; size <= 4096 + 32; size += 4) {
+    std::vector<std::uint8_t> datagram(size);
+    std::ranges::generate(datagram, [&] { return random() & 0xFF; });
+    seal(flow, static_cast<std::uint16_t>(random()), datagram);
+    ASSERT_TRUE(is_intact(flow, datagram)) << size;
+    datagram[5 + random() % (size - 5)] ^= static_cast<std::uint8_t>(1U << random() % 8);
+    ASSERT_FALSE(is_intact(flow, datagram)) << size;
+  }
+}
+
+TEST(Icrc, ItChangesWithThePayloadAsAnotherLibrarysCrcDoes) {
+  const Flow flow{Gid{{0x20, 1}}, Gid{{0x20, 2}}, 50'000};
+  std::mt19937 random{2};
+  for (std::size_t size = 0; size <= 4096; size += 4) {
+    std::vector<std::uint8_t> zeros(kBthSize + size + kIcrcSize);
+    std::vector<std::uint8_t> filled = zeros;
+    std::generate_n(&filled[kBthSize], size, [&] { return random() & 0xFF; });
+    const auto both = [&](std::vector<std::uint8_t>& datagram) {
+      seal(flow, 0, datagram);
+      std::uint32_t icrc = 0;
+      std::memcpy(&icrc, &datagram[kBthSize + size], sizeof icrc);
+      return icrc ^ crc32_gzip_refl(0, &datagram[kBthSize], size);
+    };
+    ASSERT_EQ(both(filled), both(zeros)) << size;
+  }
+}
+
+TEST(DatagramPrefix, GivesBackItsAddressesInEitherVersionOfIp) {
+  for (const Envelope& sent : {Envelope{.source = Gid::from_ipv4(1), .destination = Gid::from_ipv4(2), .traffic_class = 8, .hop_limit = 3},
+                               Envelope{.source = Gid{{0x20, 1}}, .destination = Gid{{0x20, 2}}, .flow_label = 77, .traffic_class = 8, .hop_limit = 3}}) {
+    EXPECT_EQ(parse_prefix(datagram_prefix(sent, 100)), sent);
+  }
+  EXPECT_EQ(parse_prefix(DatagramPrefix{}), std::nullopt);
+}
+
+}  // namespace
+}  // namespace verbena::wire

@@ -1,0 +1,234 @@
+// UC, UD, multicast and XRC.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "verbs/process.hpp"
+
+namespace verbs_test {
+namespace {
+
+TEST(UcService, SendsAndWritesButDoesNotRead) {
+  Pair pair{{.type = IBV_QPT_UC}};
+  need(pair.connect().b.post_receive({pair.b.sge({20'000, 5000})}));
+  need(pair.a.post(IBV_WR_RDMA_WRITE, {0, 10'000}));
+  need(pair.a.post(IBV_WR_SEND, {20'000, 5000}));
+  EXPECT_EQ(pair.b.await().byte_len, 5000);
+  EXPECT_TRUE(pair.same_bytes({0, 10'000}) && pair.same_bytes({20'000, 5000}));
+  EXPECT_EQ(pair.a.post(IBV_WR_RDMA_READ, {0, 8}), EINVAL);
+}
+
+class Datagrams : public testing::Test, protected Pair {
+ protected:
+  Datagrams() : Pair{{.type = IBV_QPT_UD}} { need(connect().b.post_receive({b.sge({0, kGrhSize + 100})})); }
+
+  ibv_port_attr receiving_port() const {
+    ibv_port_attr port{};
+    need(ibv_query_port(b.context, 1, &port));
+    return port;
+  }
+};
+
+TEST_F(Datagrams, ArriveBehindAHeaderThatLeadsBackToTheSender) {
+  ASSERT_EQ(a.run(a.request(IBV_WR_SEND), {a.sge({kGrhSize, 100})}), IBV_WC_SUCCESS);
+  ibv_wc received = b.await();
+  EXPECT_EQ(received.byte_len, kGrhSize + 100);
+  EXPECT_TRUE(same_bytes({kGrhSize, 100}));
+  if (b.is_roce()) {
+    EXPECT_EQ(std::pair(b.buffer[20], b.buffer[28]), (std::pair<std::uint8_t, std::uint8_t>(0x45, 9)));  // IPv4, and its TTL.
+  }
+
+  ibv_send_wr reply = b.request(IBV_WR_SEND);
+  reply.wr.ud = {need(ibv_create_ah_from_wc(b.pd, &received, reinterpret_cast<ibv_grh*>(b.buffer.data()), 1)), received.src_qp, kQkey};
+  need(a.post_receive({a.sge({0, kGrhSize})}));
+  ASSERT_EQ(b.run(reply, {}), IBV_WC_SUCCESS);
+  EXPECT_EQ(a.await().src_qp, b.qp->qp_num);
+}
+
+TEST_F(Datagrams, WithTheWrongQkeyAreDroppedAndCounted) {
+  ibv_send_wr request = a.request(IBV_WR_SEND);
+  request.wr.ud.remote_qkey = 5;
+  ASSERT_EQ(a.run(request, {a.sge({0, 1})}), IBV_WC_SUCCESS);
+  request.wr.ud.remote_qkey = 1U << 31;  // Stands for the sender's own.
+  ASSERT_EQ(a.run(request, {a.sge({0, 2})}), IBV_WC_SUCCESS);
+  EXPECT_EQ(b.await().byte_len, kGrhSize + 2);
+  EXPECT_EQ(receiving_port().qkey_viol_cntr, 1);
+}
+
+TEST_F(Datagrams, ThatAreTooLongStopTheSendQueueAloneUntilItIsRestarted) {
+  need(a.post_receive({a.sge({0, kGrhSize})}));
+  EXPECT_EQ(a.run(a.request(IBV_WR_SEND), {a.sge({0, 4097})}), IBV_WC_LOC_LEN_ERR);
+  EXPECT_EQ(a.query().qp_state, IBV_QPS_SQE);
+  EXPECT_EQ(a.run(a.request(IBV_WR_SEND), {}), IBV_WC_WR_FLUSH_ERR);
+  ASSERT_EQ(b.run(b.request(IBV_WR_SEND), {}), IBV_WC_SUCCESS);
+  EXPECT_EQ(a.await().status, IBV_WC_SUCCESS);
+
+  need(a.move_to(IBV_QPS_RTS));
+  EXPECT_EQ(a.run(a.request(IBV_WR_SEND), {}), IBV_WC_SUCCESS);
+  EXPECT_EQ(b.await().status, IBV_WC_SUCCESS);
+}
+
+TEST_F(Datagrams, NeedRoomForTheirHeader) {
+  ASSERT_EQ(a.run(a.request(IBV_WR_SEND), {a.sge({0, 101})}), IBV_WC_SUCCESS);
+  EXPECT_EQ(b.await().status, IBV_WC_LOC_LEN_ERR);
+}
+
+TEST_F(Datagrams, OnInfinibandCarryPathBitsAndNeedAFullMember) {
+  if (a.is_roce()) GTEST_SKIP() << "RoCE has no LIDs and one P_Key";
+  ibv_ah_attr path = a.path_to(a.peer);
+  path.dlid |= 3;
+  path.src_path_bits = 2;
+  path.sl = 5;
+  a.ah = need(ibv_create_ah(a.pd, &path));
+  const auto limit_membership = [](const Side& side) {
+    need(side.move_to(IBV_QPS_SQD));
+    ibv_qp_attr limited{.pkey_index = 1};
+    need(ibv_modify_qp(side.qp, &limited, IBV_QP_PKEY_INDEX));
+    need(side.move_to(IBV_QPS_RTS));
+  };
+  limit_membership(a);
+  ASSERT_EQ(a.run(a.request(IBV_WR_SEND), {}), IBV_WC_SUCCESS);
+  const ibv_wc received = b.await();
+  EXPECT_EQ(std::tuple(received.slid, received.dlid_path_bits, received.sl, received.wc_flags), std::tuple(a.port.lid | 2, 3, 5, 0));
+
+  limit_membership(b);
+  need(b.post_receive({b.sge({0, kGrhSize})}));
+  ASSERT_EQ(a.run(a.request(IBV_WR_SEND), {}), IBV_WC_SUCCESS);
+  EXPECT_TRUE(b.stays_quiet());
+  EXPECT_EQ(receiving_port().bad_pkey_cntr, 1);
+}
+
+TEST(Multicast, ReachesEachAttachedQpOfEachProcessOnce) {
+  constexpr ibv_gid kGroup{.raw = {0xFF, 0x12, 0x40, 0x1B, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 2}};
+  constexpr std::uint16_t kLid = 0xC001;
+  const auto join = [&](Side& side) {
+    side.connect(side.address());
+    for (int i = 0; i < 2; ++i) {
+      need(ibv_attach_mcast(side.qp, &kGroup, kLid));
+      need(side.post_receive({side.sge({0, kGrhSize + 500})}));
+    }
+  };
+  const auto expect_one_copy = [](Side& side) {
+    EXPECT_EQ(side.await().wc_flags, IBV_WC_GRH);
+    EXPECT_TRUE(is_filled(side.bytes({kGrhSize, 500}), 3));
+    EXPECT_TRUE(side.stays_quiet());
+  };
+  const Child member{[&](const Line& line) {
+    Side side{{.type = IBV_QPT_UD}};
+    join(side);
+    line.meet();
+    expect_one_copy(side);
+  }};
+  Pair pair{{.type = IBV_QPT_UD}};
+  Side leaver{{.type = IBV_QPT_UD}};
+  join(pair.b);
+  join(leaver);
+  EXPECT_EQ(ibv_destroy_qp(leaver.qp), EBUSY);
+  need(ibv_detach_mcast(leaver.qp, &kGroup, kLid));
+  EXPECT_EQ(ibv_detach_mcast(leaver.qp, &kGroup, kLid), EINVAL);
+  EXPECT_EQ(ibv_attach_mcast(Side{}.qp, &kGroup, kLid), EINVAL);
+  member->meet();
+
+  Side& sender = pair.a;
+  sender.connect(sender.address());
+  ibv_ah_attr path = sender.path_to({.gid = kGroup, .lid = kLid});
+  path.is_global = 1;
+  ibv_send_wr request = sender.request(IBV_WR_SEND);
+  request.wr.ud = {need(ibv_create_ah(sender.pd, &path)), 0xFF'FFFF, kQkey};
+  fill(sender.bytes({0, 500}), 3);
+  ASSERT_EQ(sender.run(request, {sender.sge({0, 500})}), IBV_WC_SUCCESS);
+  expect_one_copy(pair.b);
+  EXPECT_TRUE(leaver.stays_quiet());
+}
+
+ibv_xrcd* open_xrcd(const Side& side, int fd, int flags) {
+  ibv_xrcd_init_attr wanted{IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, flags};
+  return ibv_open_xrcd(side.context, &wanted);
+}
+
+ibv_qp* open_receiver(const Side& side, ibv_xrcd* xrcd, std::uint32_t number) {
+  ibv_qp_open_attr wanted{IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE, number, xrcd, nullptr, IBV_QPT_XRC_RECV};
+  return ibv_open_qp(side.context, &wanted);
+}
+
+class Xrc : public testing::Test, protected Pair {
+ protected:
+  Xrc() {
+    a.make_qp([](ibv_qp_init_attr_ex& recipe) { recipe.qp_type = IBV_QPT_XRC_SEND; });
+    b.make_qp([this](ibv_qp_init_attr_ex& recipe) {
+      recipe = {.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd};
+    });
+    connect();
+  }
+  ~Xrc() override { close(file); }
+
+  /// A new SRQ with one receive posted. Returns its number.
+  std::uint32_t add_srq(Range range) {
+    ibv_srq_init_attr_ex wanted{.attr = {4, 1, 0},
+                                .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+                                .srq_type = IBV_SRQT_XRC, .pd = b.pd, .xrcd = xrcd, .cq = b.cq};
+    ibv_srq* const srq = need(ibv_create_srq_ex(b.context, &wanted));
+    ibv_sge buffer = b.sge(range);
+    ibv_recv_wr request{.wr_id = range.offset, .sg_list = &buffer, .num_sge = 1};
+    ibv_recv_wr* refused = nullptr;
+    need(ibv_post_srq_recv(srq, &request, &refused));
+    std::uint32_t number = 0;
+    need(ibv_get_srq_num(srq, &number));
+    return number;
+  }
+  ibv_wc_status run(ibv_wr_opcode opcode, Range range, std::uint32_t srq_number) {
+    ibv_send_wr request = a.request(opcode, range.offset);
+    request.qp_type.xrc.remote_srqn = srq_number;
+    return a.run(request, {a.sge(range)});
+  }
+
+  const int file = memfd_create("xrcd", 0);
+  ibv_xrcd* const xrcd = need(open_xrcd(b, file, O_CREAT | O_EXCL));
+};
+
+TEST_F(Xrc, EachRequestNamesItsSrq) {
+  const std::uint32_t first = add_srq({0, 3000});
+  const std::uint32_t second = add_srq({4000, 3000});
+  EXPECT_EQ(run(IBV_WR_SEND, {4000, 3000}, second), IBV_WC_SUCCESS);
+  EXPECT_EQ(b.await().wr_id, 4000);
+  EXPECT_EQ(run(IBV_WR_SEND, {0, 3000}, first), IBV_WC_SUCCESS);
+  EXPECT_EQ(b.await().wr_id, 0);
+  EXPECT_EQ(run(IBV_WR_RDMA_READ, {8000, 3000}, first), IBV_WC_SUCCESS);
+  for (const std::size_t offset : {0U, 4000U, 8000U}) EXPECT_TRUE(same_bytes({offset, 3000}));
+  EXPECT_EQ(run(IBV_WR_SEND, {0, 8}, first ^ second), IBV_WC_REM_INV_REQ_ERR);
+  EXPECT_EQ(b.next_event(), IBV_EVENT_QP_REQ_ERR);
+}
+
+TEST_F(Xrc, AReceiveQpLivesUntilItsLastHandleGoes) {
+  const std::uint32_t number = b.qp->qp_num;
+  ibv_qp* const second = need(open_receiver(b, need(open_xrcd(b, file, 0)), number));
+  need(ibv_destroy_qp(b.qp));
+  EXPECT_EQ(run(IBV_WR_SEND, {0, 8}, add_srq({0, 8})), IBV_WC_SUCCESS);
+  need(ibv_destroy_qp(second));
+  EXPECT_EQ(error_of(open_receiver(b, xrcd, number)), EINVAL);
+  EXPECT_EQ(ibv_close_xrcd(xrcd), EBUSY);
+}
+
+TEST(XrcDomains, AnotherProcessSharesOneByItsFile) {
+  const int file = memfd_create("xrcd", 0);
+  const Child other{[file](const Line& line) {
+    const Side side;
+    const std::uint32_t number = line.exchange(0U);
+    EXPECT_EQ(error_of(open_xrcd(side, file, O_CREAT | O_EXCL)), EINVAL);
+    EXPECT_EQ(error_of(open_xrcd(side, memfd_create("unused", 0), 0)), EAGAIN);
+    ibv_xrcd* const shared = need(open_xrcd(side, file, 0));
+    EXPECT_EQ(error_of(open_receiver(side, shared, number + 1)), EINVAL);
+    EXPECT_EQ(ibv_destroy_qp(need(open_receiver(side, shared, number))), 0);
+    line.meet();
+  }};
+  Side side;
+  side.make_qp([&](ibv_qp_init_attr_ex& recipe) {
+    recipe = {.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = need(open_xrcd(side, file, O_CREAT))};
+  });
+  other->exchange(side.qp->qp_num);
+  other->meet();
+  close(file);
+}
+
+}  // namespace
+}  // namespace verbs_test
