@@ -155,8 +155,7 @@ Result<> Engine::add(QueuePair& qp) {
 
 void Engine::remove(QueuePair& qp) {
   if (check_live(qp)) {
-    if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
-      send_owed_responses();
+    catch_up(qp);
     attachment_->dispatcher().remove(qp);
   }
   qp.discard_work();
@@ -172,9 +171,7 @@ Result<> Engine::check_live(const QueuePair& qp) {
 
 Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask) {
   VERBENA_CHECK(check_live(qp));
-  // An acknowledgement that is waiting for company must not be lost with the old state.
-  if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
-    send_owed_responses();
+  if ((mask & IBV_QP_STATE) != 0 && (change.qp_state == IBV_QPS_ERR || change.qp_state == IBV_QPS_RESET)) catch_up(qp);
   auto next = qp.attributes.changed(change, mask, qp.type, qp.port);
   VERBENA_CHECK(next);
   if ((mask & IBV_QP_AV) != 0) VERBENA_CHECK(check_reachable(qp.port, next->path));
@@ -182,6 +179,14 @@ Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask)
   qp.apply(*next);
   transmit(qp);
   return {};
+}
+
+/// Before a queue pair stops, does what a card would have done long since: takes in what has come
+/// for it, and sends the acknowledgement that was waiting for company.
+void Engine::catch_up(const QueuePair& qp) {
+  if (!qp.can_receive()) return;
+  step(os::now(), false, Acks::send);
+  if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing) send_owed_responses();
 }
 
 // Progress

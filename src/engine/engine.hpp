@@ -71,6 +71,7 @@ class Engine {
   void detach();
   Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
   void publish(Instant now);
+  void catch_up(const QueuePair& qp);
   void send_owed_responses();
   Instant next_deadline() const;
   void lose_fabric();

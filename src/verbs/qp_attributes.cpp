@@ -14,6 +14,13 @@ namespace {
 constexpr std::uint32_t kMaxTimer = 31;
 constexpr std::uint32_t kMaxRetries = 7;
 
+/// Each half of an XRC pair passes over the other's attributes, so that RC's code can connect it.
+constexpr unsigned ignored_by(ibv_qp_type type) {
+  if (type == IBV_QPT_XRC_SEND) return IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+  if (type == IBV_QPT_XRC_RECV) return IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+  return 0;
+}
+
 /// Copies the attributes that a mask names from a caller's structure, checking each.
 class Change {
  public:
@@ -134,6 +141,7 @@ class Change {
 
 Result<QpAttributes> QpAttributes::changed(const ibv_qp_attr& change, unsigned mask,
                                            ibv_qp_type type, const Port& port) const {
+  mask &= ~ignored_by(type);
   if ((mask & IBV_QP_CAP) != 0) {
     return refuse(EOPNOTSUPP, "a QP cannot be resized; create it with the capacity it needs");
   }

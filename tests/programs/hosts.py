@@ -147,7 +147,11 @@ def run_pair(ends, server_program, client_program, is_ready):
     server, client = (end.with_options("--expect-traffic") for end in ends)
     with server.start(*server_program) as serving:
         wait_until(lambda: is_ready() or serving.popen.poll() is not None, "the server is ready")
-        outcomes = client.run(*client_program).check(), serving.finish().check()
+        asked = client.run(*client_program)
+        if asked.status != 0:
+            serving.popen.terminate()
+        outcomes = asked, serving.finish()
+    assert [each.status for each in outcomes] == [0, 0], "".join(each.out + each.err for each in outcomes)
     for outcome in outcomes:
         counters = outcome.counters
         assert counters["packets_received"] + counters["packets_sent"] > 0
@@ -183,9 +187,10 @@ def linked_namespaces():
         for number, end in enumerate((first, second), 1):
             end.address = f"198.51.100.{number}"
             end.options = ["--netdev", "cable"]
+            end.plain("sh", "-c", "echo 0 >/proc/sys/net/ipv6/conf/cable/accept_dad")
             end.plain("ip", "address", "add", f"{end.address}/24", "dev", "cable")
             end.plain("ip", "address", "add", f"2001:db8::{number}/64", "dev", "cable", "nodad")
             end.plain("ip", "link", "set", "cable", "up")
         for end in (first, second):
-            wait_until(lambda end=end: "state UP" in end.plain("ip", "link", "show", "cable"), "it is up")
+            wait_until(lambda end=end: "fe80::" in end.plain("ip", "address", "show", "cable", "-tentative"), "it is up")
         yield first, second

@@ -40,7 +40,8 @@ def capture(isolated, tmp_path):
 
 def test_tshark_and_scapy_agree_with_every_packet(isolated, capture):
     def tshark(*arguments):
-        return isolated.plain("tshark", "-r", capture, *arguments).split()
+        # Its guess that a payload might be RPC fails on any short one, from any adapter.
+        return isolated.plain("tshark", "-r", capture, "--disable-protocol", "rpcordma", *arguments).split()
 
     assert tshark("-Y", "_ws.malformed || _ws.expert.severity >= error || !infiniband.bth") == []
     opcodes = {int(opcode) for opcode in tshark("-T", "fields", "-e", "infiniband.bth.opcode")}
