@@ -20,6 +20,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 # The verbs ABI passes one structure as another that starts alike.
 add_compile_options(-fno-strict-aliasing)
+# libc declares paths never null, but answers a null one with EFAULT, and so must our wrappers.
+add_compile_options(-fno-delete-null-pointer-checks)
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   # Otherwise GCC clears a header or a completion with `rep stos`, which is slow to start.

@@ -1,11 +1,12 @@
 find_package(GTest REQUIRED)
 find_library(LIBIBVERBS ibverbs REQUIRED)
+find_library(LIBRDMACM rdmacm REQUIRED)
 find_library(LIBPCAP pcap REQUIRED)
 find_library(LIBISAL isal REQUIRED)
 
 # A suite is a folder. Its files are small beside GoogleTest's headers, so they compile as one.
 function(add_suite name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*_test.cpp)
   add_executable(${name}_tests ${sources})
   set_target_properties(${name}_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${name}_tests PRIVATE -O0)
@@ -13,7 +14,7 @@ function(add_suite name)
   target_link_libraries(${name}_tests PRIVATE GTest::gtest_main ${ARGN})
 endfunction()
 
-add_suite(unit verbena_engine ${LIBPCAP} ${LIBISAL})
+add_suite(unit verbena_engine verbena_cm ${LIBPCAP} ${LIBISAL})
 target_compile_definitions(unit_tests PRIVATE CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/captures")
 add_test(NAME unit COMMAND unit_tests)
 
@@ -25,7 +26,10 @@ add_suite(transport simulator)
 add_test(NAME transport COMMAND transport_tests)
 
 # An ordinary verbs program, linked with the system's library and run on each link.
-add_suite(verbs ${LIBIBVERBS})
+add_library(verbs_side STATIC verbs/side.cpp)
+target_include_directories(verbs_side PUBLIC .)
+target_link_libraries(verbs_side PUBLIC GTest::gtest ${LIBIBVERBS})
+add_suite(verbs verbs_side)
 function(add_run name suite)
   add_test(NAME ${name} COMMAND verbena run --fabric ${name} --expect-traffic ${ARGN} --
                                 $<TARGET_FILE:${suite}_tests>)
@@ -35,11 +39,22 @@ add_run(verbs-local verbs --device first --device second)
 add_run(verbs-wire verbs --device first --device second --wire)
 add_run(verbs-ib verbs --device first --device second --link ib)
 
+# The same for librdmacm.
+add_suite(rdmacm verbs_side ${LIBRDMACM})
+add_run(rdmacm-local rdmacm)
+add_run(rdmacm-wire rdmacm --wire)
+add_run(rdmacm-ib rdmacm --link ib)
+
 # Real programs and independent judges, driven by pytest. They cannot load a sanitized library.
 if(NOT VERBENA_SANITIZE)
+  add_executable(connect_often programs/connect_often.cpp)
+  target_link_libraries(connect_often PRIVATE verbs_side ${LIBRDMACM})
   add_executable(read_tree programs/read_tree.cpp)
   add_executable(load_verbs programs/load_verbs.cpp)
   file(GENERATE OUTPUT empty.cpp CONTENT "")
   add_library(empty_plugin MODULE ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+  add_executable(load_verbs_asan programs/load_verbs.cpp)
+  target_compile_options(load_verbs_asan PRIVATE -fsanitize=address)
+  target_link_options(load_verbs_asan PRIVATE -fsanitize=address)
   set_target_properties(load_verbs PROPERTIES BUILD_RPATH $ORIGIN/../lib)
 endif()

@@ -45,8 +45,9 @@ class Dm final : public Resource, public ibv_dm {
       VERBENA_CHECK(not_null(host));
       VERBENA_TRY(bytes, memory.slice(offset, size));
       if (offset % kCopyUnit != 0 || size % kCopyUnit != 0) {
-return refuse(EINVAL, "{} at offset {} are not whole words; make both multiples of 4", counted(size, "byte"), offset);
-}
+        return refuse(EINVAL, "{} at offset {} are not whole words; make both multiples of 4",
+                      counted(size, "byte"), offset);
+      }
       const Engine::Hold hold{engine()};
       copy_bytes(bytes.data());
       return {};

@@ -51,6 +51,7 @@ Result<> start_engine() {
 Engine& engine() { return *the_engine.load(std::memory_order_acquire); }
 
 int report(std::string_view verb, const Refusal& refusal) {
+  if (refusal.reason.empty()) return errno = refusal.code;
   const char* const code = strerrorname_np(refusal.code);
   explain(text("{} failed with {}: {}", verb, code != nullptr ? code : "an error", refusal.reason));
   return errno = refusal.code;

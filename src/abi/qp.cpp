@@ -61,6 +61,18 @@ Result<Ingredients> find_ingredients(const Context& device, const ibv_qp_init_at
   return Ingredients{pd, nullptr, send_cq, receive_cq, srq};
 }
 
+/// No query gives the limit, so programs find it by asking for more and more until they are
+/// refused. That refusal is the answer they were after, and gets no explanation.
+Result<> check_inline_size(std::uint32_t size) {
+  constexpr unsigned kStepsOfASearch = 4;
+  static thread_local std::uint32_t last_granted = 0;
+  static thread_local unsigned rises = 0;
+  if (size > limits::kInlineBytes && rises >= kStepsOfASearch) return refuse(EINVAL, "");
+  VERBENA_CHECK(check_range("max_inline_data", size, 0, limits::kInlineBytes));
+  rises = size > std::exchange(last_granted, size) ? rises + 1 : 0;
+  return {};
+}
+
 Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts) {
   if (parts.send_cq == nullptr) return ibv_qp_cap{};
   if (parts.receive_cq == nullptr || parts.srq != nullptr)
@@ -69,7 +81,7 @@ Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts)
   VERBENA_CHECK(check_range("max_recv_wr", capacity.max_recv_wr, 0, limits::kWorkRequests));
   VERBENA_CHECK(check_range("max_send_sge", capacity.max_send_sge, 0, limits::kSges));
   VERBENA_CHECK(check_range("max_recv_sge", capacity.max_recv_sge, 0, limits::kSges));
-  VERBENA_CHECK(check_range("max_inline_data", capacity.max_inline_data, 0, limits::kInlineBytes));
+  VERBENA_CHECK(check_inline_size(capacity.max_inline_data));
   // No card has a request without room for one buffer.
   if (capacity.max_send_wr > 0) capacity.max_send_sge = std::max(capacity.max_send_sge, 1U);
   if (capacity.max_recv_wr > 0) capacity.max_recv_sge = std::max(capacity.max_recv_sge, 1U);

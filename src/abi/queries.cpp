@@ -214,16 +214,14 @@ VERBENA_EXPORT int ibv_query_gid_type(ibv_context* context, std::uint8_t port_nu
 VERBENA_EXPORT int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_num,
                                      std::uint32_t gid_index, ibv_gid_entry* entry,
                                      std::uint32_t flags, std::size_t entry_size) {
-  bool is_empty = false;
-  const int error = errno_verb("ibv_query_gid_ex", [&]() -> Result<> {
+  return errno_verb("ibv_query_gid_ex", [&]() -> Result<> {
     VERBENA_TRY(port, find_port(context, port_num, entry));
     VERBENA_CHECK(check_gid_query(flags, entry_size));
     VERBENA_TRY(found, gid_entry(*port, gid_index));
+    if (gid_index >= port->gids.size()) return refuse(ENODATA, "");  // Programs scan the table.
     fill_sized(entry, entry_size, found);
-    is_empty = gid_index >= port->gids.size();
     return {};
   });
-  return is_empty ? ENODATA : error;  // An answer to a program that scans the table, not a refusal.
 }
 
 VERBENA_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries,

@@ -14,6 +14,7 @@
 namespace verbena::abi {
 
 /// Explains a refusal, since unmodified programs never ask why. Sets errno and returns it.
+/// One with no reason is an answer that the caller expects, and gets no line.
 [[gnu::cold]] int report(std::string_view verb, const Refusal& refusal);
 
 /// Runs the body of a verb that is not on the data path.

@@ -1,5 +1,7 @@
 #include "control/client.hpp"
 
+#include <poll.h>
+
 #include <cstdlib>
 #include <thread>
 
@@ -36,6 +38,12 @@ Result<> check_owner(const os::Descriptor& socket, std::string_view fabric) {
                 daemon->uid, fabric);
 }
 
+std::string as_lines(const Settings& settings) {
+  std::string lines;
+  for (const auto& [name, value] : settings.to_variables()) lines += text("{}={}\n", name, value);
+  return lines;
+}
+
 /// Another program was starting a daemon just then, or the daemon was just leaving.
 bool is_passing(int error) {
   return error == EADDRINUSE || error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
@@ -66,7 +74,7 @@ Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
   }
 }
 
-Result<Client::Answer> Client::call(const Request& request, std::span<const int> descriptors) {
+Result<Client::Answer> Client::exchange(const Request& request, std::span<const int> descriptors) {
   VERBENA_CHECK(os::send_message(fd(), os::bytes_of(request), descriptors));
   Answer answer;
   auto received = os::receive_message(fd(), os::bytes_of(answer.reply));
@@ -80,9 +88,19 @@ Result<Client::Answer> Client::call(const Request& request, std::span<const int>
                   "this fabric's daemon is of another version of Verbena; let its programs "
                   "end, or choose another fabric with --fabric");
   }
-  if (answer.reply.error != 0) return refuse(answer.reply.error, "{}", answer.reply.text.view());
   answer.descriptors = std::move(received->descriptors);
   return answer;
+}
+
+Result<Client::Answer> Client::call(const Request& request, std::span<const int> descriptors) {
+  VERBENA_TRY(answer, exchange(request, descriptors));
+  if (answer.reply.error != 0) return refuse(answer.reply.error, "{}", answer.reply.text.view());
+  return std::move(answer);
+}
+
+bool Client::is_lost() const {
+  pollfd socket{.fd = fd(), .events = POLLRDHUP};
+  return poll(&socket, 1, 0) == 1;
 }
 
 Result<MailboxAccess> Client::find_process(Slot slot) {
@@ -116,10 +134,29 @@ SlotSet Client::members(std::string_view set) {
   return answer ? answer->reply.members : SlotSet{};
 }
 
+Result<Client> Client::open_session(const Settings& settings) {
+  VERBENA_TRY(opened,
+              open(settings.fabric, {.ask = Ask::open_session, .text = {as_lines(settings)}}));
+  return std::move(opened.first);
+}
+
+Result<> Client::open_channel(std::uint32_t number, int socket) {
+  VERBENA_CHECK(call({.ask = Ask::open_channel, .number = number}, {&socket, 1}));
+  return {};
+}
+
+Result<Reply> Client::run_command(std::uint32_t channel, Bytes command) {
+  Request request{.ask = Ask::run_command, .number = channel};
+  request.data = command;
+  const auto answer = exchange(request);
+  if (!answer)
+    return refuse(ENODEV, "the daemon has gone ({}); create a new channel", answer.error().reason);
+  return answer->reply;
+}
+
 Result<std::string> find_tree(const Settings& settings) {
-  std::string lines;
-  for (const auto& [name, value] : settings.to_variables()) lines += text("{}={}\n", name, value);
-  auto opened = Client::open(settings.fabric, {.ask = Ask::find_tree, .text = {lines}});
+  auto opened =
+      Client::open(settings.fabric, {.ask = Ask::find_tree, .text = {as_lines(settings)}});
   VERBENA_CHECK(opened);
   return std::string{opened->second.reply.text.view()};
 }

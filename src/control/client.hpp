@@ -22,6 +22,7 @@ class Client final : public Directory {
 
   /// Readable once the daemon has gone.
   int fd() const { return socket_.get(); }
+  bool is_lost() const;
 
   Result<MailboxAccess> find_process(Slot slot) override;
   SlotSet find_members(const Gid& group) override { return members(group_name(group)); }
@@ -33,9 +34,17 @@ class Client final : public Directory {
   void withdraw(std::string_view set);
   SlotSet members(std::string_view set);
 
+  // The connection manager, which has a connection of its own.
+  static Result<Client> open_session(const Settings& settings);
+  Result<> open_channel(std::uint32_t number, int socket);
+  /// The reply may hold an error.
+  Result<Reply> run_command(std::uint32_t channel, Bytes command);
+
  private:
   explicit Client(os::Descriptor socket) : socket_{std::move(socket)} {}
 
+  Result<Answer> exchange(const Request& request, std::span<const int> descriptors = {});
+  /// The same, with an error in the reply as a refusal.
   Result<Answer> call(const Request& request, std::span<const int> descriptors = {});
 
   os::Descriptor socket_;

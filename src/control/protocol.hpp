@@ -7,7 +7,7 @@
 
 #include "base/gid.hpp"
 #include "base/qpn.hpp"
-#include "base/text.hpp"
+#include "base/result.hpp"
 
 /// What a process and the daemon say to each other: one request, then one reply, on a message
 /// socket. Both ends are on one machine, so structures travel as they are.
@@ -30,6 +30,20 @@ struct FixedText {
   std::string_view view() const { return {letters.data(), strnlen(letters.data(), Size)}; }
 };
 
+inline constexpr std::size_t kMaxData = 512;
+
+struct FixedData {
+  std::array<std::uint8_t, kMaxData> bytes{};
+  std::uint32_t size = 0;
+
+  FixedData& operator=(Bytes value) {
+    size = static_cast<std::uint32_t>(value.size());
+    std::ranges::copy(value, bytes.begin());
+    return *this;
+  }
+  Bytes view() const { return Bytes{bytes}.first(std::min<std::size_t>(size, kMaxData)); }
+};
+
 enum class Ask : std::uint32_t {
   join,           ///< With a mailbox and its doorbell. The reply's `number` is the process's slot.
   find_process,   ///< In slot `number`. The reply brings its mailbox and doorbell.
@@ -37,7 +51,10 @@ enum class Ask : std::uint32_t {
   enlist,         ///< In the set named `text`, with `number` a Condition.
   withdraw,       ///< From the set named `text`.
   list_members,   ///< Of the set named `text`.
-  find_tree,  ///< For the settings in `text`, a variable a line. The reply's `text` is its root.
+  find_tree,     ///< For the settings in `text`, a variable a line. The reply's `text` is its root.
+  open_session,  ///< With the connection manager, for the settings in `text`.
+  open_channel,  ///< Numbered `number`, with the daemon's end of its socket.
+  run_command,   ///< Of the kernel's ucma ABI, in `data`, on channel `number`.
 };
 
 /// What must be true of a set for a process to enlist. A set exists while it has members.
@@ -49,6 +66,7 @@ struct Request {
   std::uint32_t number = 0;
   Gid address;
   FixedText<2048> text;
+  FixedData data;
 };
 
 struct Reply {
@@ -57,6 +75,12 @@ struct Reply {
   std::uint32_t number = 0;
   SlotSet members;
   FixedText<1024> text;
+  FixedData data;
+  // A command has emptied its channel, or the one that it moved an id from.
+  bool is_channel_dry = false;
+  bool is_old_channel_dry = false;
 };
+
+inline Reply refusal(const Refusal& why) { return {.error = why.code, .text = {why.reason}}; }
 
 }  // namespace verbena::control

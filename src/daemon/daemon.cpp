@@ -1,7 +1,6 @@
 #include "daemon/daemon.hpp"
 
 #include <fcntl.h>
-#include <sys/epoll.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
@@ -13,6 +12,7 @@
 #include "daemon/device_tree.hpp"
 #include "daemon/event_loop.hpp"
 #include "daemon/fabric.hpp"
+#include "daemon/ucma/commands.hpp"
 #include "os/clock.hpp"
 #include "os/unix_socket.hpp"
 
@@ -26,19 +26,12 @@ using control::Request;
 /// Long enough that a script's programs, run one after another, share one daemon.
 constexpr Duration kLinger = 1s;
 
-/// A descriptor, and the handler that runs when it is readable.
-struct Watched {
-  Watched(EventLoop& loop, os::Descriptor descriptor, std::function<void()> handler)
-      : fd{std::move(descriptor)}, watch{loop, fd.get(), std::move(handler)} {}
-
-  os::Descriptor fd;
-  EventLoop::Watch watch;
-};
-
 struct Connection : Watched {
   using Watched::Watched;
   pid_t pid = 0;
   std::optional<Slot> slot;
+  std::vector<WirePorts::Lease> leases;
+  std::optional<ucma::Session> session;
 };
 
 struct Answer {
@@ -46,17 +39,20 @@ struct Answer {
   std::vector<int> descriptors;
 };
 
-Result<Settings> parse_settings(std::string_view lines) {
+Result<std::vector<Port>> ports_for(std::string_view settings) {
   Settings::Variables variables;
-  std::istringstream in{std::string{lines}};
+  std::istringstream in{std::string{settings}};
   for (std::string name; std::getline(in, name, '=');) std::getline(in, variables[name]);
-  return Settings::from_variables(variables);
+  return Settings::from_variables(variables).and_then(describe_ports);
 }
 
 class Daemon {
  public:
-  Daemon(os::Descriptor epoll, os::Descriptor listener, os::Descriptor signals)
+  Daemon(os::Descriptor epoll, os::Descriptor wire_epoll, os::Descriptor listener,
+         os::Descriptor signals)
       : loop_{std::move(epoll)},
+        wire_{loop_, std::move(wire_epoll),
+              [this](const cm::Message& message) { switchboard_.handle(message); }},
         listener_{loop_, std::move(listener), [this] { accept_one(); }},
         signals_{loop_, std::move(signals), [this] { is_stopping_ = true; }} {}
 
@@ -65,7 +61,8 @@ class Daemon {
     while (!is_stopping_ && os::now() < leaves_at) {
       const bool is_needed = !connections_.empty() || !tree_readers_.empty();
       leaves_at = is_needed ? kNever : std::min(leaves_at, os::now() + kLinger);
-      loop_.run_once(leaves_at);
+      loop_.run_once(std::min(leaves_at, switchboard_.next_deadline()));
+      switchboard_.settle();
       if (!connections_.empty()) leaves_at = kNever;
     }
   }
@@ -90,18 +87,27 @@ class Daemon {
       if (request.version == control::kVersion && received->size == sizeof request) {
         answer = respond(connection, request, received->descriptors);
       }
-      if (!answer)
-        answer = Answer{{.error = answer.error().code, .text = {answer.error().reason}}, {}};
+      if (!answer) answer = Answer{control::refusal(answer.error()), {}};
       if (os::send_message(fd, os::bytes_of(answer->reply), answer->descriptors)) return;
     }
     if (connection.slot) fabric_.leave(*connection.slot);
+    while (connection.session && !connection.session->channels.empty()) {
+      ucma::close_channel(switchboard_, *connection.session,
+                          connection.session->channels.begin()->first);
+    }
     connections_.erase(fd);
   }
 
   Result<Answer> respond(Connection& connection, const Request& request,
                          std::vector<os::Descriptor>& descriptors) {
     if (request.ask == Ask::find_tree) return find_tree(connection, request);
-    if (connection.slot) return respond_to_member(*connection.slot, request);
+    if (connection.slot) return respond_to_member(connection, request);
+    if (connection.session) return respond_in_session(*connection.session, request, descriptors);
+    if (request.ask == Ask::open_session) {
+      VERBENA_TRY(ports, ports_for(request.text.view()));
+      connection.session.emplace().ports = std::move(ports);
+      return Answer{};
+    }
     if (request.ask != Ask::join || descriptors.size() != 2)
       return refuse(EPROTO, "join the fabric first");
     return fabric_.join({std::move(descriptors[0]), std::move(descriptors[1])}).map([&](Slot slot) {
@@ -110,7 +116,28 @@ class Daemon {
     });
   }
 
-  Result<Answer> respond_to_member(Slot slot, const Request& request) {
+  Result<Answer> respond_in_session(ucma::Session& session, const Request& request,
+                                    std::vector<os::Descriptor>& descriptors) {
+    const std::uint32_t channel = request.number;
+    if (request.ask == Ask::run_command)
+      return Answer{ucma::run_command(switchboard_, session, channel, request.data.view()), {}};
+    if (request.ask != Ask::open_channel || descriptors.size() != 1)
+      return refuse(EPROTO, "the request is not one for a session");
+    session.channels.try_emplace(
+        channel, loop_, std::move(descriptors[0]),
+        [this, &session, channel] { ucma::close_channel(switchboard_, session, channel); });
+    return Answer{};
+  }
+
+  Result<Answer> lend_socket(Connection& connection, const LocalAddress& address) {
+    VERBENA_TRY(lease, wire_.lease(address));
+    VERBENA_TRY(socket, lease->socket_for(*connection.slot));
+    connection.leases.push_back(lease);
+    return Answer{{}, {socket}};
+  }
+
+  Result<Answer> respond_to_member(Connection& connection, const Request& request) {
+    const Slot slot = *connection.slot;
     const std::string set{request.text.view()};
     switch (request.ask) {
       case Ask::find_process:
@@ -119,9 +146,7 @@ class Daemon {
         }
         return refuse(ENOENT, "no process has slot {}", request.number);
       case Ask::borrow_socket:
-        return fabric_.lend_socket(slot, {request.address, request.number}).map([](int socket) {
-          return Answer{{}, {socket}};
-        });
+        return lend_socket(connection, {request.address, request.number});
       case Ask::enlist:
         VERBENA_CHECK(fabric_.enlist(slot, set, static_cast<control::Condition>(request.number)));
         return Answer{};
@@ -138,9 +163,9 @@ class Daemon {
   /// The asker hangs up at once, since a shell would trip over a descriptor of ours. So the daemon
   /// watches the process itself, to know how long the tree is needed.
   Result<Answer> find_tree(const Connection& connection, const Request& request) {
-    auto root = parse_settings(request.text.view())
-                    .and_then(describe_ports)
-                    .and_then([this](const auto& ports) { return trees_.find(ports); });
+    auto root = ports_for(request.text.view()).and_then([this](const auto& ports) {
+      return trees_.find(ports);
+    });
     VERBENA_CHECK(root);
     const pid_t pid = connection.pid;
     if (os::Descriptor process{static_cast<int>(syscall(SYS_pidfd_open, pid, 0))}) {
@@ -151,6 +176,8 @@ class Daemon {
   }
 
   EventLoop loop_;
+  WirePorts wire_;
+  ucma::Switchboard switchboard_{wire_};
   DeviceTrees trees_;
   Watched listener_;
   Watched signals_;
@@ -194,13 +221,11 @@ Result<os::Descriptor> catch_ending_signals() {
 }  // namespace
 
 Result<> run_daemon() {
-  auto listener = leave_starter();
-  VERBENA_CHECK(listener);
-  auto signals = catch_ending_signals();
-  VERBENA_CHECK(signals);
-  auto epoll = os::adopt(epoll_create1(EPOLL_CLOEXEC), "make an epoll set");
-  VERBENA_CHECK(epoll);
-  Daemon{std::move(*epoll), std::move(*listener), std::move(*signals)}.run();
+  VERBENA_TRY(listener, leave_starter());
+  VERBENA_TRY(signals, catch_ending_signals());
+  VERBENA_TRY(epoll, os::make_epoll());
+  VERBENA_TRY(wire_epoll, os::make_epoll());
+  Daemon{std::move(epoll), std::move(wire_epoll), std::move(listener), std::move(signals)}.run();
   return {};
 }
 

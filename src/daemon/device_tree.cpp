@@ -66,6 +66,10 @@ void describe_device(const Port& port, Files& files) {
   files[folder + "board_id"] = files[folder + "hca_type"] = "verbena";
   files[folder + "device/numa_node"] = "-1";
   files[folder + "device/local_cpus"] = all_cpus_mask();
+  if (port.kind == LinkKind::roce) {
+    files[folder + "parent"] = port.gids[0].interface;
+    files[text("{}device/net/{}/", folder, port.gids[0].interface)] = "";
+  }
   describe_port(port, folder + "ports/1/", files);
 
   const std::string verbs = identity::verbs_device(port);
@@ -103,7 +107,9 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
     if (mkdtemp(pattern.data()) == nullptr) return os::failed_to(text("make {}", pattern));
     folder_ = pattern;
   }
-  Files files{{"sys/class/infiniband_verbs/abi_version", "6"}};
+  Files files{{"sys/class/infiniband_verbs/abi_version", "6"},
+              {"sys/class/misc/rdma_cm/abi_version", "4"},
+              {"dev/infiniband/rdma_cm", ""}};
   for (const Port& port : ports) describe_device(port, files);
 
   std::string everything;

@@ -34,4 +34,13 @@ class EventLoop {
   std::map<int, std::function<void()>> handlers_;
 };
 
+/// A descriptor, and the handler that runs when it is readable.
+struct Watched {
+  Watched(EventLoop& loop, os::Descriptor descriptor, std::function<void()> handler)
+      : fd{std::move(descriptor)}, watch{loop, fd.get(), std::move(handler)} {}
+
+  os::Descriptor fd;
+  EventLoop::Watch watch;
+};
+
 }  // namespace verbena

@@ -23,8 +23,6 @@ Result<Slot> Fabric::join(MailboxAccess access) {
 
 void Fabric::leave(Slot slot) {
   processes_.extract(slot).mapped().mailbox->is_gone = 1;
-  for (auto& [address, port] : ports_) port.borrowers.reset(slot);
-  std::erase_if(ports_, [](const auto& each) { return each.second.borrowers.none(); });
   for (auto& [name, members] : sets_) members.reset(slot);
   std::erase_if(sets_, [](const auto& each) { return each.second.none(); });
   announce_change();
@@ -33,17 +31,6 @@ void Fabric::leave(Slot slot) {
 const MailboxAccess* Fabric::find(Slot slot) const {
   const auto found = processes_.find(slot);
   return found == processes_.end() ? nullptr : &found->second.access;
-}
-
-Result<int> Fabric::lend_socket(Slot slot, const LocalAddress& address) {
-  auto port = ports_.find(address);
-  if (port == ports_.end()) {
-    auto opened = RocePort::open(address);
-    VERBENA_CHECK(opened);
-    port = ports_.emplace(address, SharedPort{std::move(*opened), {}}).first;
-  }
-  port->second.borrowers.set(slot);
-  return port->second.sockets.socket_for(slot);
 }
 
 Result<> Fabric::enlist(Slot slot, const std::string& set, control::Condition condition) {

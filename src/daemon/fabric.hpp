@@ -5,19 +5,16 @@
 
 #include "control/protocol.hpp"
 #include "link/mailbox.hpp"
-#include "link/udp_sockets.hpp"
 
 namespace verbena {
 
-/// What the processes of one fabric share: their slots, UDP ports and named sets.
+/// What the processes of one fabric share: their slots and named sets.
 class Fabric {
  public:
   Result<Slot> join(MailboxAccess access);
   /// Releases all that the process held, and marks its mailbox so that its peers stop waiting.
   void leave(Slot slot);
   const MailboxAccess* find(Slot slot) const;
-
-  Result<int> lend_socket(Slot slot, const LocalAddress& address);
 
   Result<> enlist(Slot slot, const std::string& set, control::Condition condition);
   void withdraw(Slot slot, const std::string& set);
@@ -28,16 +25,12 @@ class Fabric {
     MailboxAccess access;
     os::Mapped<Mailbox> mailbox;
   };
-  struct SharedPort {
-    RocePort sockets;
-    SlotSet borrowers;
-  };
 
   void announce_change();
 
   std::map<Slot, Process> processes_;
   Slot last_given_ = 0;
-  std::map<LocalAddress, SharedPort> ports_;
+
   std::map<std::string, SlotSet> sets_;
 };
 

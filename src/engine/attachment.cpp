@@ -42,9 +42,9 @@ Result<std::unique_ptr<Attachment>> Attachment::create(const Settings& settings,
       {ports, notices, std::move(joined->first), static_cast<Slot>(joined->second.reply.number),
        std::move(*endpoint), std::move(*tally)}}};
   if (std::ranges::any_of(ports, [](const Port& port) { return !port.netdev.empty(); })) {
-    auto wire = UdpLink::create(*attachment, settings.wire);
-    VERBENA_CHECK(wire);
-    attachment->wire_ = std::move(*wire);
+    VERBENA_TRY(epoll, os::make_epoll());
+    LinkListener& listener = *attachment;
+    attachment->wire_ = std::make_unique<UdpLink>(listener, settings.wire, std::move(epoll));
   }
   return attachment;
 }

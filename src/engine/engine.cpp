@@ -171,7 +171,9 @@ Result<> Engine::check_live(const QueuePair& qp) {
 
 Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask) {
   VERBENA_CHECK(check_live(qp));
-  if ((mask & IBV_QP_STATE) != 0 && (change.qp_state == IBV_QPS_ERR || change.qp_state == IBV_QPS_RESET)) catch_up(qp);
+  if ((mask & IBV_QP_STATE) != 0 &&
+      (change.qp_state == IBV_QPS_ERR || change.qp_state == IBV_QPS_RESET))
+    catch_up(qp);
   auto next = qp.attributes.changed(change, mask, qp.type, qp.port);
   VERBENA_CHECK(next);
   if ((mask & IBV_QP_AV) != 0) VERBENA_CHECK(check_reachable(qp.port, next->path));
@@ -186,7 +188,8 @@ Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask)
 void Engine::catch_up(const QueuePair& qp) {
   if (!qp.can_receive()) return;
   step(os::now(), false, Acks::send);
-  if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing) send_owed_responses();
+  if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
+    send_owed_responses();
 }
 
 // Progress

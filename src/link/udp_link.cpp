@@ -49,13 +49,6 @@ class UdpLink::UdpRoute final : public Route {
   std::optional<UdpPath> path_;
 };
 
-Result<std::unique_ptr<UdpLink>> UdpLink::create(LinkListener& listener, bool loops_multicast) {
-  return os::adopt(epoll_create1(EPOLL_CLOEXEC), "make an epoll set")
-      .map([&](os::Descriptor epoll) {
-        return std::make_unique<UdpLink>(listener, loops_multicast, std::move(epoll));
-      });
-}
-
 UdpLink::UdpLink(LinkListener& listener, bool loops_multicast, os::Descriptor epoll)
     : listener_{listener},
       loops_multicast_{loops_multicast},
@@ -106,6 +99,17 @@ Result<SendingSocket*> UdpLink::socket_for(const LocalAddress& source, Slot slot
                  source.gid.is_ipv4() ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP,
                  int{loops_multicast_});
   return &sockets_.emplace(std::pair{source, slot}, std::move(*socket)).first->second;
+}
+
+void UdpLink::send_once(const LocalAddress& source, const wire::OutPacket& packet) {
+  UdpRoute route{*this, source, packet.envelope->destination, slot_of(packet.header.destination)};
+  route.send(packet);
+  route.flush();
+}
+
+void UdpLink::forget(const LocalAddress& address) {
+  remove_inlets(address.gid);
+  std::erase_if(sockets_, [&](const auto& each) { return each.first.first == address; });
 }
 
 void UdpLink::receive(bool thorough) {

@@ -13,7 +13,6 @@ namespace verbena {
 class UdpLink {
  public:
   /// `loops_multicast`: our multicast must also reach this machine's members through the socket.
-  static Result<std::unique_ptr<UdpLink>> create(LinkListener& listener, bool loops_multicast);
   UdpLink(LinkListener& listener, bool loops_multicast, os::Descriptor epoll);
 
   bool receives_for(const Gid& destination) const;
@@ -22,6 +21,11 @@ class UdpLink {
 
   /// To the process with this slot at `destination`, or to a multicast group.
   Route& route(const LocalAddress& source, const Gid& destination, Slot slot);
+
+  /// Sends one packet to an address that a stranger may have chosen, so it keeps no route to it.
+  void send_once(const LocalAddress& source, const wire::OutPacket& packet);
+  /// Closes the sockets of an address that no route uses.
+  void forget(const LocalAddress& address);
 
   /// Hands a batch to the listener. A caller that spins need not be `thorough`: then it mostly
   /// tries just the socket that was last busy, which saves a system call for each packet.

@@ -47,13 +47,13 @@ void UdpReceiver::prepare(std::size_t index) {
 void UdpReceiver::receive(const UdpInlet& inlet) {
   // A batch ends with a read that finds nothing, which a lone packet should not have to wait for.
   const std::size_t most = had_packets_ ? kBatch : 1;
-  const long count = syscall(SYS_recvmmsg, inlet.socket.get(), messages_.data(), most, MSG_DONTWAIT, nullptr);
+  const long count =
+      syscall(SYS_recvmmsg, inlet.socket.get(), messages_.data(), most, MSG_DONTWAIT, nullptr);
   had_packets_ = count > 0;
   for (std::size_t index = 0; std::cmp_less(index, count); ++index) {
     deliver(inlet, index);
     prepare(index);
   }
-  
 }
 
 void UdpReceiver::deliver(const UdpInlet& inlet, std::size_t index) {

@@ -10,7 +10,6 @@ namespace {
 constexpr std::uint32_t kMaxRunBytes = 65'000;
 constexpr std::uint32_t kMaxRunDatagrams = 64;
 
-
 /// The ancillary data that asks for a message to be cut into datagrams.
 struct SegmentControl {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(std::uint16_t))> bytes;
@@ -31,7 +30,7 @@ struct SegmentControl {
 bool UdpSender::can_extend(const Run& run, std::uint32_t size) const {
   return can_segment_ && size <= run.datagram_size &&
          run.bytes == std::uint32_t{run.datagrams} * run.datagram_size &&
-         run.datagrams < kMaxRunDatagrams && run.bytes + size <= kMaxRunBytes ;
+         run.datagrams < kMaxRunDatagrams && run.bytes + size <= kMaxRunBytes;
 }
 
 void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
@@ -47,8 +46,7 @@ void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
   }
   if (runs_.empty() || !can_extend(runs_.back(), size)) {
     if (runs_.size() == kMaxRuns || used_ > kMaxRunBytes / 2) flush();
-    runs_.push_back({.offset = used_,
-                     .datagram_size = static_cast<std::uint16_t>(size)});
+    runs_.push_back({.offset = used_, .datagram_size = static_cast<std::uint16_t>(size)});
   }
   Run& run = runs_.back();
   const MutableBytes datagram = buffer_.slice(used_, size);

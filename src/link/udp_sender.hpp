@@ -37,7 +37,6 @@ class UdpSender {
     std::uint32_t bytes;
     std::uint16_t datagram_size;
     std::uint16_t datagrams;
-    
   };
 
   bool can_extend(const Run& run, std::uint32_t size) const;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/epoll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -28,6 +29,7 @@ class Descriptor {
   }
 
   int get() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:
@@ -47,6 +49,10 @@ inline std::string describe_error(int code) { return std::generic_category().mes
 inline Result<Descriptor> adopt(int fd, std::string_view what) {
   if (fd < 0) return failed_to(what);
   return Descriptor{fd};
+}
+
+inline Result<Descriptor> make_epoll() {
+  return adopt(epoll_create1(EPOLL_CLOEXEC), "make an epoll set");
 }
 
 }  // namespace verbena::os

@@ -19,7 +19,7 @@ inline constexpr std::uint8_t kSpeedEdr = 32;
 inline constexpr std::uint16_t kManagerLid = 1;
 
 constexpr std::uint32_t port_capabilities(LinkKind kind) {
-  return IBV_PORT_AUTO_MIGR_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP |
+  return IBV_PORT_CM_SUP | IBV_PORT_AUTO_MIGR_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP |
          (kind == LinkKind::roce ? IBV_PORT_IP_BASED_GIDS : 0);
 }
 

@@ -17,7 +17,8 @@ constexpr std::uint32_t kMaxRetries = 7;
 /// Each half of an XRC pair passes over the other's attributes, so that RC's code can connect it.
 constexpr unsigned ignored_by(ibv_qp_type type) {
   if (type == IBV_QPT_XRC_SEND) return IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-  if (type == IBV_QPT_XRC_RECV) return IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+  if (type == IBV_QPT_XRC_RECV)
+    return IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
   return 0;
 }
 

@@ -76,6 +76,16 @@ class Process:
             os.killpg(self.popen.pid, signal.SIGKILL)
             self.popen.communicate()
 
+    def is_at_rest(self):
+        """Whether every process of its group is asleep, and stays so, as a server that listens does."""
+        def activity():
+            listing = ["ps", "-L", "-o", "stat=,lwp=,minflt=", "--sid", str(self.popen.pid)]
+            return subprocess.run(listing, text=True, stdout=subprocess.PIPE, check=False).stdout
+
+        before = activity()
+        time.sleep(0.1)
+        return activity() == before and all(line.startswith("S") for line in before.splitlines())
+
     def finish(self):
         out, err = self.popen.communicate(timeout=PATIENCE)
         return Outcome(self.popen.returncode, out, err)
@@ -146,7 +156,7 @@ def run_pair(ends, server_program, client_program, is_ready):
     """Runs a server and then its client. Both must succeed, with traffic on the expected link."""
     server, client = (end.with_options("--expect-traffic") for end in ends)
     with server.start(*server_program) as serving:
-        wait_until(lambda: is_ready() or serving.popen.poll() is not None, "the server is ready")
+        wait_until(lambda: is_ready(serving) or serving.popen.poll() is not None, "the server is ready")
         asked = client.run(*client_program)
         if asked.status != 0:
             serving.popen.terminate()
@@ -163,7 +173,7 @@ def run_tcp_pair(ends, command_line):
     """For programs that meet over TCP, take -p PORT, and are the client when given an address."""
     port = new_port()
     program = [*command_line.split(), "-p", port]
-    return run_pair(ends, program, [*program, ends[0].address], lambda: ends[0].listens_on(port))
+    return run_pair(ends, program, [*program, ends[0].address], lambda _: ends[0].listens_on(port))
 
 
 @contextlib.contextmanager

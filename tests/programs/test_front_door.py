@@ -53,4 +53,8 @@ def test_the_library_needs_only_libc_and_libgcc(installation):
 
 
 def test_dlopen_gives_our_verbs_and_still_honours_the_callers_runpath(host, build):
-    assert host.run(build / "bin/load_verbs").check().out == "verbena0\n"
+    assert host.run(build / "bin/load_verbs", "libempty_plugin.so").check().out == "verbena0\n"
+
+
+def test_a_program_built_with_address_sanitizer_runs_and_finds_no_leak(host, build):
+    assert host.run(build / "bin/load_verbs_asan").check().out == "verbena0\n"

@@ -8,10 +8,10 @@ import pytest
 
 SHIPPED = Path("/usr/share/doc/rdma-core/tests")
 VENDORS = ("mlx5", "efa", "cuda")
-LEAST_PASSES = 128
+LEAST_PASSES = 138
 
 # docs/support.md has the same list.
-REASONS_TO_SKIP = "dmabuf|Raw Packet|QP type 8|huge pages|Extended CQ is not|[Ii]mport|net interface"
+REASONS_TO_SKIP = "dmabuf|Raw Packet|QP type 8|huge pages|Extended CQ is not|[Ii]mport"
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,8 @@ Endpoint::Endpoint(Host& on, const Connection& connection)
     : host{on},
       settings{connection},
       buffer{random_bytes(settings.buffer_size, host.slot)},
-      key{host.memory.keys.add_region({kDomain, address_of(buffer), address_of(buffer), buffer.size(), kAllAccess})},
+      key{host.memory.keys.add_region(
+          {kDomain, address_of(buffer), address_of(buffer), buffer.size(), kAllAccess})},
       cq{2 * settings.queue_depth, {}, *this, host.notices},
       qp{{.type = settings.type,
           .port = host.port,
@@ -78,7 +79,8 @@ void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_att
   go_to(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, 0);
   go_to(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-  go_to(IBV_QPS_RTS, IBV_QP_SQ_PSN, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
+  go_to(IBV_QPS_RTS, IBV_QP_SQ_PSN,
+        IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
 Result<> Endpoint::modify(const ibv_qp_attr& change, unsigned mask) {
@@ -88,7 +90,9 @@ Result<> Endpoint::modify(const ibv_qp_attr& change, unsigned mask) {
   return {};
 }
 
-ibv_sge Endpoint::sge(Range range) const { return {address_of(buffer) + range.offset, range.size, key}; }
+ibv_sge Endpoint::sge(Range range) const {
+  return {address_of(buffer) + range.offset, range.size, key};
+}
 
 ibv_send_wr Endpoint::request(ibv_wr_opcode opcode, std::uint32_t remote_offset) const {
   ibv_send_wr made{.opcode = opcode, .send_flags = IBV_SEND_SIGNALED};
@@ -110,7 +114,8 @@ Result<> Endpoint::post(ibv_send_wr request, std::vector<ibv_sge> buffers) {
 }
 
 Result<> Endpoint::post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id) {
-  return qp.post_receive({.wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())});
+  return qp.post_receive(
+      {.wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())});
 }
 
 std::vector<ibv_wc> Endpoint::poll() {

@@ -39,7 +39,9 @@ class Endpoint final : EventTarget {
   ibv_send_wr request(ibv_wr_opcode opcode, std::uint32_t remote_offset = 0) const;
   Result<> post(ibv_send_wr request, std::vector<ibv_sge> buffers);
   /// To or from the same place in the peer's buffer.
-  Result<> post(ibv_wr_opcode opcode, Range range) { return post(request(opcode, range.offset), {sge(range)}); }
+  Result<> post(ibv_wr_opcode opcode, Range range) {
+    return post(request(opcode, range.offset), {sge(range)});
+  }
   Result<> post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id = 0);
 
   std::vector<ibv_wc> poll();
@@ -62,7 +64,8 @@ class Endpoint final : EventTarget {
 
 /// Two hosts, with one queue pair each.
 struct Pair : Network {
-  explicit Pair(const Connection& connection = {}, const LinkConditions& link = {}, std::uint64_t seed = 1)
+  explicit Pair(const Connection& connection = {}, const LinkConditions& link = {},
+                std::uint64_t seed = 1)
       : Network{seed, link}, a{add_host(), connection}, b{add_host(), connection} {}
 
   Pair& connect() {

@@ -16,7 +16,8 @@ class Host::SimulatedRoute final : public Route {
 Host::Host(Network& network, Slot number)
     : slot{number},
       port{.name = text("host{}", number),
-           .gids = {{Gid::from_ipv4(0x0A00'0000U + number)}, {Gid::from_ipv4(0x0A00'0100U + number)}}},
+           .gids = {{Gid::from_ipv4(0x0A00'0000U + number)},
+                    {Gid::from_ipv4(0x0A00'0100U + number)}}},
       memory{static_cast<std::uint32_t>(network.random()), *this},
       network_{network},
       dispatcher{number, static_cast<std::uint32_t>(network.random()), *this} {}
@@ -37,12 +38,13 @@ void Network::carry(Slot sender, const wire::OutPacket& packet) {
   if ((drops && drops(sightings.back())) || chance(conditions.loss)) return;
 
   const std::uint32_t header_size = packet.header.traits().header_size;
-  InFlight copy{std::vector<std::uint8_t>(header_size + size + wire::padding(size)), *packet.envelope,
-                size > packet.mtu ? packet.mtu : 0};
+  InFlight copy{std::vector<std::uint8_t>(header_size + size + wire::padding(size)),
+                *packet.envelope, size > packet.mtu ? packet.mtu : 0};
   wire::encode(packet.header, size, copy.bytes);
   packet.payload.copy_to(MutableBytes{copy.bytes}.subspan(header_size));
   const auto arrival = [this] {
-    return now_ + conditions.delay * (chance(conditions.reordering) ? 1 + static_cast<int>(random() % 10) : 1);
+    return now_ + conditions.delay *
+                      (chance(conditions.reordering) ? 1 + static_cast<int>(random() % 10) : 1);
   };
   if (chance(conditions.duplication)) in_flight_.emplace(arrival(), copy);
   in_flight_.emplace(arrival(), std::move(copy));

@@ -58,7 +58,8 @@ class Host final : Router, Pager {
 
 class Network {
  public:
-  explicit Network(std::uint64_t seed, const LinkConditions& link = {}) : random{seed}, conditions{link} {}
+  explicit Network(std::uint64_t seed, const LinkConditions& link = {})
+      : random{seed}, conditions{link} {}
 
   Random random;
   LinkConditions conditions;

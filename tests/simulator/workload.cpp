@@ -34,16 +34,23 @@ T one_of(Random& random, std::initializer_list<T> choices) {
 class Flow {
  public:
   Flow(Pair& network, Endpoint& from, Endpoint& to, Data& from_model, Data& to_model)
-      : network_{network}, random_{network.random}, from_{from}, to_{to}, from_model_{from_model}, to_model_{to_model} {}
+      : network_{network},
+        random_{network.random},
+        from_{from},
+        to_{to},
+        from_model_{from_model},
+        to_model_{to_model} {}
 
   bool is_done() const { return posted_ == kRequests && sends_.empty() && receives_.empty(); }
 
   /// Posts a few requests, and receives for some of the messages that wait for one.
   Result<> act() {
-    for (unsigned burst = between(random_, 0, 6); burst > 0 && posted_ < kRequests && slots_ < from_.settings.queue_depth; --burst) {
+    for (unsigned burst = between(random_, 0, 6);
+         burst > 0 && posted_ < kRequests && slots_ < from_.settings.queue_depth; --burst) {
       VERBENA_CHECK(post_one());
     }
-    while (receives_posted_ < std::min<std::size_t>(receives_.size(), to_.settings.queue_depth) && network_.chance(0.7)) {
+    while (receives_posted_ < std::min<std::size_t>(receives_.size(), to_.settings.queue_depth) &&
+           network_.chance(0.7)) {
       const Expected& next = receives_[receives_posted_++];
       VERBENA_CHECK(to_.post_receive(split(to_, next.landing), next.wr_id));
     }
@@ -77,14 +84,18 @@ class Flow {
     std::uint32_t slots = 0;
   };
 
-  static Result<Expected> take(std::deque<Expected>& queue, Endpoint& end, const Data& model, const ibv_wc& completion) {
-    if (completion.status != IBV_WC_SUCCESS) return refuse(EIO, "request {} ended in {}", completion.wr_id, name(completion.status));
-    if (queue.empty() || queue[0].wr_id != completion.wr_id || queue[0].opcode != completion.opcode) {
+  static Result<Expected> take(std::deque<Expected>& queue, Endpoint& end, const Data& model,
+                               const ibv_wc& completion) {
+    if (completion.status != IBV_WC_SUCCESS)
+      return refuse(EIO, "request {} ended in {}", completion.wr_id, name(completion.status));
+    if (queue.empty() || queue[0].wr_id != completion.wr_id ||
+        queue[0].opcode != completion.opcode) {
       return refuse(EIO, "request {} completed twice or out of order", completion.wr_id);
     }
     const Expected expected = queue[0];
     queue.pop_front();
-    if (!std::ranges::equal(end.bytes(expected.landing), Bytes{model}.subspan(expected.landing.offset, expected.landing.size))) {
+    if (!std::ranges::equal(end.bytes(expected.landing),
+                            Bytes{model}.subspan(expected.landing.offset, expected.landing.size))) {
       return refuse(EIO, "request {} completed with the wrong bytes", expected.wr_id);
     }
     return expected;
@@ -101,11 +112,14 @@ class Flow {
     return pieces;
   }
 
-  Range somewhere_in(Range area, std::uint32_t size) { return {area.offset + between(random_, 0, area.size - size), size}; }
+  Range somewhere_in(Range area, std::uint32_t size) {
+    return {area.offset + between(random_, 0, area.size - size), size};
+  }
 
   std::uint32_t pick_size() {
     const std::uint32_t mtu = mtu_bytes(from_.settings.mtu);
-    return one_of(random_, {0U, between(random_, 1, 128), mtu, mtu + 1, 2 * mtu, 3 * mtu - 1, between(random_, 1, kMaxMessage)});
+    return one_of(random_, {0U, between(random_, 1, 128), mtu, mtu + 1, 2 * mtu, 3 * mtu - 1,
+                            between(random_, 1, kMaxMessage)});
   }
 
   static void copy(const Data& from, Range source, Data& to, std::uint32_t offset) {
@@ -120,23 +134,29 @@ class Flow {
     auto& [address, compare_add, swap, rkey] = request.wr.atomic;
     compare_add = network_.chance(0.5) ? value : random_();
     swap = random_();
-    value = request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? value + compare_add : value == compare_add ? swap : value;
+    value = request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? value + compare_add
+            : value == compare_add                        ? swap
+                                                          : value;
     std::memcpy(&to_model_[word.offset], &value, sizeof value);
   }
 
   Result<> post_one() {
-    const auto opcode = one_of(random_, {IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM,
-                                         IBV_WR_RDMA_READ, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP});
+    const auto opcode =
+        one_of(random_, {IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE,
+                         IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ, IBV_WR_RDMA_READ,
+                         IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP});
     const RequestTraits& traits = kRequestTraits[opcode];
     const std::uint32_t size = traits.is_word ? 8 : pick_size();
     const std::uint32_t id = posted_++;
     const bool is_send = traits.completes_as == IBV_WC_SEND;
     const bool is_fenced = network_.chance(0.2);
 
-    const Range local = traits.sends_data ? somewhere_in(kSource, size) : Range{kLandingStart + id * kMaxMessage, size};
-    const Range remote = is_send           ? Range{kLandingStart + (kRequests + id) * kMaxMessage, size}
-                         : traits.is_word  ? Range{kWords.offset + 8 * between(random_, 0, 3), 8}
-                                           : somewhere_in(traits.is_answered || is_fenced ? kShared : kWritten, size);
+    const Range local = traits.sends_data ? somewhere_in(kSource, size)
+                                          : Range{kLandingStart + id * kMaxMessage, size};
+    const Range remote =
+        is_send          ? Range{kLandingStart + (kRequests + id) * kMaxMessage, size}
+        : traits.is_word ? Range{kWords.offset + 8 * between(random_, 0, 3), 8}
+                         : somewhere_in(traits.is_answered || is_fenced ? kShared : kWritten, size);
     ibv_send_wr request = from_.request(opcode, remote.offset);
     if (traits.sends_data) {
       copy(from_model_, local, to_model_, remote.offset);
@@ -148,15 +168,20 @@ class Flow {
 
     ++unsignaled_;
     ++slots_;
-    const bool is_signaled = network_.chance(0.5) || posted_ == kRequests || slots_ == from_.settings.queue_depth;
+    const bool is_signaled =
+        network_.chance(0.5) || posted_ == kRequests || slots_ == from_.settings.queue_depth;
     request.wr_id = request.imm_data = id;
     request.send_flags = (is_signaled ? IBV_SEND_SIGNALED : 0) | (is_fenced ? IBV_SEND_FENCE : 0) |
                          (size <= 128 && network_.chance(0.5) ? IBV_SEND_INLINE : 0);
     if (is_signaled) {
-      sends_.push_back({.wr_id = id, .opcode = traits.completes_as, .landing = local, .slots = std::exchange(unsignaled_, 0)});
+      sends_.push_back({.wr_id = id,
+                        .opcode = traits.completes_as,
+                        .landing = local,
+                        .slots = std::exchange(unsignaled_, 0)});
     }
     if (traits.takes_receive) {
-      receives_.push_back({id, is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM, is_send ? remote : Range{}, size, opcode != IBV_WR_SEND});
+      receives_.push_back({id, is_send ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                           is_send ? remote : Range{}, size, opcode != IBV_WR_SEND});
     }
     return from_.post(request, split(from_, local));
   }
@@ -177,7 +202,8 @@ class Flow {
 
 Connection pick_connection(Random& random) {
   return {.mtu = static_cast<ibv_mtu>(between(random, IBV_MTU_256, IBV_MTU_4096)),
-          .first_psn = one_of(random, {between(random, 0, kMax24Bits), kMax24Bits - between(random, 0, 200)}),
+          .first_psn = one_of(
+              random, {between(random, 0, kMax24Bits), kMax24Bits - between(random, 0, 200)}),
           .min_rnr_timer = static_cast<std::uint8_t>(between(random, 1, 14)),
           .read_depth = one_of<std::uint8_t>(random, {1, 2, 16}),
           .queue_depth = one_of(random, {1U, 5U, 64U}),
@@ -196,7 +222,8 @@ LinkConditions pick_link(Random& random) {
 
 Result<> check_completions(Endpoint& end, Flow& outgoing, Flow& incoming) {
   for (const ibv_wc& completion : end.poll()) {
-    VERBENA_CHECK((completion.opcode & IBV_WC_RECV) != 0 ? incoming.check_receive(completion) : outgoing.check_send(completion));
+    VERBENA_CHECK((completion.opcode & IBV_WC_RECV) != 0 ? incoming.check_receive(completion)
+                                                         : outgoing.check_send(completion));
   }
   return {};
 }
@@ -223,8 +250,10 @@ Result<Counters> run_random_workload(std::uint64_t seed) {
   }
   // Stray duplicates that are still on their way must change nothing.
   if (!pair.run(10s)) return refuse(EIO, "the network does not come to rest");
-  if (pair.a.buffer != a_model || pair.b.buffer != b_model) return refuse(EIO, "memory differs from the model");
-  if (!pair.a.poll().empty() || !pair.b.poll().empty()) return refuse(EIO, "there are completions to spare");
+  if (pair.a.buffer != a_model || pair.b.buffer != b_model)
+    return refuse(EIO, "memory differs from the model");
+  if (!pair.a.poll().empty() || !pair.b.poll().empty())
+    return refuse(EIO, "there are completions to spare");
   return pair.a.host.counters += pair.b.host.counters;
 }
 

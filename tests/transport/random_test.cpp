@@ -17,13 +17,16 @@ TEST(RandomWorkload, EveryRequestRunsOnceAndInOrder) {
   Counters total;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const auto counters = run_random_workload(seed);
-    ASSERT_TRUE(counters) << counters.error().reason << "; replay it with SEED=" << seed << " SEEDS=1";
+    ASSERT_TRUE(counters) << counters.error().reason << "; replay it with SEED=" << seed
+                          << " SEEDS=1";
     total += *counters;
   }
   if (count < 1000) return;
-  for (const Counter recovery : {Counter::sequence_naks_received, Counter::rnr_naks_received, Counter::implied_naks,
-                                 Counter::tail_probes, Counter::timeouts, Counter::duplicate_requests}) {
-    EXPECT_GT(total[recovery], 0) << "no run needed " << kCounterNames[static_cast<std::size_t>(recovery)];
+  for (const Counter recovery :
+       {Counter::sequence_naks_received, Counter::rnr_naks_received, Counter::implied_naks,
+        Counter::tail_probes, Counter::timeouts, Counter::duplicate_requests}) {
+    EXPECT_GT(total[recovery], 0) << "no run needed "
+                                  << kCounterNames[static_cast<std::size_t>(recovery)];
   }
 }
 

@@ -61,7 +61,8 @@ TEST(RcDelivery, ALongMessageAsksForAcksAlongTheWay) {
   ASSERT_TRUE(net.run(1s));
 
   const auto sent = net.sent_by(net.a);
-  const auto asking = std::ranges::count_if(sent, [](const Sighting& packet) { return packet.header.ack_requested; });
+  const auto asking = std::ranges::count_if(
+      sent, [](const Sighting& packet) { return packet.header.ack_requested; });
   EXPECT_TRUE(sent.back().header.ack_requested);
   EXPECT_GT(asking, 1);
   EXPECT_LT(asking, 8);
@@ -130,7 +131,8 @@ TEST(RcDelivery, QueuePairsShareOneWindowAndTakeTurns) {
 TEST(RcDelivery, TheMsnWraps) {
   Pair net;
   net.connect();
-  wire::Packet empty_write{.header = {.opcode = 0x0A, .pkey = 0xFFFF}, .envelope = &net.a.qp.attributes.path};
+  wire::Packet empty_write{.header = {.opcode = 0x0A, .pkey = 0xFFFF},
+                           .envelope = &net.a.qp.attributes.path};
   for (std::uint32_t i = 0; i < kMax24Bits + 3; ++i) {
     empty_write.header.psn = Psn{0x100 + i};
     net.b.qp.receiver()->handle_request(empty_write);

@@ -3,7 +3,8 @@
 namespace verbena::sim {
 namespace {
 
-/// The requester's first request fails, its second is flushed, and the responder stops with an event.
+/// The requester's first request fails, its second is flushed, and the responder stops with an
+/// event.
 void expect_refusal(Pair& net, ibv_wc_status status, ibv_event_type event, std::string_view words) {
   const auto before = net.b.buffer;
   net.b.post_receive({});
@@ -43,7 +44,8 @@ TEST(RcErrors, AnAddressThatWouldOverflowIsOutOfBounds) {
 TEST(RcErrors, AnOperationThatTheQpDoesNotAllowIsInvalid) {
   Pair net;
   net.a.connect(net.b);
-  net.b.connect(net.a, [](ibv_qp_attr& wanted) { wanted.qp_access_flags = IBV_ACCESS_REMOTE_WRITE; });
+  net.b.connect(net.a,
+                [](ibv_qp_attr& wanted) { wanted.qp_access_flags = IBV_ACCESS_REMOTE_WRITE; });
   net.a.post(IBV_WR_RDMA_READ, {0, 8});
   expect_refusal(net, IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR, "lacks IBV_ACCESS_REMOTE_READ");
 }
@@ -105,7 +107,8 @@ TEST(RcErrors, ALocalErrorWaitsItsTurnAndLeavesThePeerAlone) {
     net.a.post(unsignaled, {net.a.sge({256 * KiB - 4, 8})});
     net.a.post(IBV_WR_RDMA_WRITE, {0, 8});
     ASSERT_TRUE(net.run(1s));
-    EXPECT_EQ(net.a.statuses(), (Statuses{IBV_WC_SUCCESS, IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR}));
+    EXPECT_EQ(net.a.statuses(),
+              (Statuses{IBV_WC_SUCCESS, IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR}));
     EXPECT_EQ(net.b.qp.state(), IBV_QPS_RTS);
   }
 }
@@ -127,7 +130,10 @@ TEST(RcErrors, AResponseOfTheWrongKindIsABadResponse) {
   net.connect().drop_once(net.a, 0);
   net.a.post(IBV_WR_RDMA_WRITE, {0, 8});
   net.run(1us);
-  net.carry(net.b.host.slot, {.header = {.opcode = 0x12, .pkey = 0xFFFF, .destination = net.a.qp.number, .psn = Psn{0x100}},
+  net.carry(net.b.host.slot, {.header = {.opcode = 0x12,
+                                         .pkey = 0xFFFF,
+                                         .destination = net.a.qp.number,
+                                         .psn = Psn{0x100}},
                               .envelope = &net.b.qp.attributes.path});
   net.run(1ms);
   EXPECT_EQ(net.a.statuses(), Statuses{IBV_WC_BAD_RESP_ERR});
@@ -136,7 +142,8 @@ TEST(RcErrors, AResponseOfTheWrongKindIsABadResponse) {
 TEST(RcErrors, PacketsThatAreNotTheQueuePairsOwnAreCountedAndDropped) {
   Pair net;
   net.connect();
-  const wire::Header write{.opcode = 0x0A, .pkey = 0xFFFF, .destination = net.b.qp.number, .psn = Psn{0x100}};
+  const wire::Header write{
+      .opcode = 0x0A, .pkey = 0xFFFF, .destination = net.b.qp.number, .psn = Psn{0x100}};
   const Envelope& path = net.a.qp.attributes.path;
   Envelope from_stranger = path;
   from_stranger.source = Gid::from_ipv4(0x0A09'0909);
@@ -149,7 +156,8 @@ TEST(RcErrors, PacketsThatAreNotTheQueuePairsOwnAreCountedAndDropped) {
   net.carry(0, {.header = other_partition, .envelope = &path});
   net.carry(0, {.header = other_service, .envelope = &path});
   ASSERT_TRUE(net.run(1s));
-  for (const Counter drop : {Counter::dropped_wrong_address, Counter::dropped_bad_pkey, Counter::dropped_wrong_service}) {
+  for (const Counter drop : {Counter::dropped_wrong_address, Counter::dropped_bad_pkey,
+                             Counter::dropped_wrong_service}) {
     EXPECT_EQ(net.b.qp.counters[drop], 1);
   }
   EXPECT_TRUE(net.sent_by(net.b).empty());

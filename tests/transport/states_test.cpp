@@ -40,7 +40,8 @@ TEST(Sqd, FinishesWhatHasStartedAndHoldsTheRest) {
   net.connect().drop_once(net.a, 0);
   net.a.post(IBV_WR_RDMA_WRITE, {0, 8});
   net.run(1us);
-  ASSERT_TRUE(net.a.modify({.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1}, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
+  ASSERT_TRUE(net.a.modify({.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1},
+                           IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
   net.a.post(IBV_WR_RDMA_WRITE, {8, 8});
   EXPECT_EQ(net.a.qp.attributes.sq_draining, 1);
   EXPECT_FALSE(net.a.modify({.timeout = 10}, IBV_QP_TIMEOUT));
@@ -57,7 +58,8 @@ TEST(Sqd, FinishesWhatHasStartedAndHoldsTheRest) {
 }
 
 void load_alternate_path(Endpoint& end, const ibv_ah_attr& path) {
-  const ibv_qp_attr change{.path_mig_state = IBV_MIG_REARM, .alt_ah_attr = path, .alt_port_num = 1, .alt_timeout = 14};
+  const ibv_qp_attr change{
+      .path_mig_state = IBV_MIG_REARM, .alt_ah_attr = path, .alt_port_num = 1, .alt_timeout = 14};
   ASSERT_TRUE(end.modify(change, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE));
 }
 
@@ -75,7 +77,9 @@ TEST(Migration, ADeadPathMovesBothEndsToTheAlternateOne) {
   load_alternate_path(net.connect().a, net.a.path_to(net.b, 1));
   load_alternate_path(net.b, net.b.path_to(net.a, 1));
   arm(net);
-  net.drops = [&](const Sighting& packet) { return packet.destination == net.b.host.port.gids[0].gid; };
+  net.drops = [&](const Sighting& packet) {
+    return packet.destination == net.b.host.port.gids[0].gid;
+  };
   net.a.post(IBV_WR_RDMA_WRITE, {0, 4 * KiB});
   ASSERT_TRUE(net.run(5s));
 

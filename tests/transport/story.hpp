@@ -13,7 +13,9 @@ using Numbers = std::vector<unsigned>;
 
 inline const Statuses kOneSuccess{IBV_WC_SUCCESS};
 
-inline bool same_bytes(Pair& net, Range range) { return std::ranges::equal(net.a.bytes(range), net.b.bytes(range)); }
+inline bool same_bytes(Pair& net, Range range) {
+  return std::ranges::equal(net.a.bytes(range), net.b.bytes(range));
+}
 
 inline Numbers opcodes(const std::vector<Sighting>& packets) {
   Numbers all;
@@ -29,7 +31,8 @@ inline Numbers psns(const std::vector<Sighting>& packets) {
 
 inline testing::AssertionResult explained_once(const Endpoint& end, std::string_view words) {
   const auto& lines = end.host.explanations;
-  if (lines.size() == 1 && lines[0].find(words) != std::string::npos) return testing::AssertionSuccess();
+  if (lines.size() == 1 && lines[0].find(words) != std::string::npos)
+    return testing::AssertionSuccess();
   return testing::AssertionFailure() << testing::PrintToString(lines);
 }
 

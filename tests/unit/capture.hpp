@@ -23,7 +23,8 @@ inline std::vector<CapturedPacket> read_capture(const std::string& name) {
   constexpr std::size_t kEthernetSize = 14;
   std::array<char, PCAP_ERRBUF_SIZE> error{};
   const std::unique_ptr<pcap_t, void (*)(pcap_t*)> file{
-      pcap_open_offline((std::filesystem::path{CAPTURES} / name).c_str(), error.data()), pcap_close};
+      pcap_open_offline((std::filesystem::path{CAPTURES} / name).c_str(), error.data()),
+      pcap_close};
   std::vector<CapturedPacket> packets;
   pcap_pkthdr record{};
   while (const std::uint8_t* const frame = file ? pcap_next(file.get(), &record) : nullptr) {

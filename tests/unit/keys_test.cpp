@@ -33,7 +33,8 @@ TEST(KeyTable, AnIovaTranslatesUpToTheLastByteAndNoFurther) {
 /// Kernels differ in which of the two ways they offer, and both must agree.
 TEST(AddressSpace, BothWaysOfCheckingFindEveryKindOfBadPage) {
   const auto page = static_cast<std::size_t>(getpagesize());
-  auto* const pages = static_cast<char*>(mmap(nullptr, 6 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto* const pages = static_cast<char*>(
+      mmap(nullptr, 6 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   const os::Descriptor file{memfd_create("short", 0)};
   ASSERT_EQ(ftruncate(file.get(), 1), 0);
   mprotect(pages + page, page, PROT_READ);

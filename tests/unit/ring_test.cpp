@@ -13,7 +13,10 @@ namespace {
 /// Packets whose size, bytes and envelope all follow from their number.
 class RingTest : public testing::Test {
  protected:
-  RingTest() : source_(2 * Gather::kMaxSize) { std::ranges::generate(source_, [random = std::mt19937{1}]() mutable { return random() & 0xFF; }); }
+  RingTest() : source_(2 * Gather::kMaxSize) {
+    std::ranges::generate(source_,
+                          [random = std::mt19937{1}]() mutable { return random() & 0xFF; });
+  }
 
   Bytes payload(std::uint32_t number) const {
     constexpr std::array kSizes{0U, 8U, 232U, 233U, 4096U, 1U, 5000U, Gather::kMaxSize, 8U};
@@ -22,7 +25,8 @@ class RingTest : public testing::Test {
 
   void write(RingWriter& writer, std::uint32_t number) const {
     const Envelope envelope{.flow_label = number / 5};
-    wire::OutPacket packet{.header = {.opcode = 0x04, .psn = Psn{number}}, .envelope = &envelope, .mtu = 1024};
+    wire::OutPacket packet{
+        .header = {.opcode = 0x04, .psn = Psn{number}}, .envelope = &envelope, .mtu = 1024};
     packet.payload.append(payload(number));
     writer.write(packet);
   }
@@ -30,9 +34,10 @@ class RingTest : public testing::Test {
   bool read(RingReader& reader, std::uint32_t number) const {
     wire::Packet packet;
     while (reader.peek(packet) == RingReader::Found::nothing) std::this_thread::yield();
-    const bool is_right = packet.header.psn == Psn{number} && packet.envelope->flow_label == number / 5 &&
-                          packet.size() == payload(number).size() &&
-                          std::memcmp(packet.payload.data(), payload(number).data(), packet.size()) == 0;
+    const bool is_right =
+        packet.header.psn == Psn{number} && packet.envelope->flow_label == number / 5 &&
+        packet.size() == payload(number).size() &&
+        std::memcmp(packet.payload.data(), payload(number).data(), packet.size()) == 0;
     reader.pop();
     return is_right;
   }
@@ -52,7 +57,8 @@ TEST_F(RingTest, PacketsCrossBetweenThreadsWholeAndInOrder) {
   }};
   RingReader reader{*ring_};
   std::uint32_t right = 0;
-  for (std::uint32_t number = 0; number < kPackets; ++number) right += read(reader, number) ? 1U : 0U;
+  for (std::uint32_t number = 0; number < kPackets; ++number)
+    right += read(reader, number) ? 1U : 0U;
   EXPECT_EQ(right, kPackets);
 }
 
@@ -87,8 +93,9 @@ TEST_F(RingTest, GarbageNeverPointsOutsideTheRing) {
   unsigned accepted = 0;
   for (std::uint32_t stamp = 1; stamp <= 100'000; ++stamp) {
     Ring::Cell& cell = ring_->cells[(stamp - 1) % Ring::kCells];
-    cell.label = {static_cast<Ring::Cell::Kind>(random() % 3), static_cast<std::uint8_t>(random() % 16),
-                  static_cast<std::uint16_t>(random()), static_cast<std::uint32_t>(random() >> random() % 32)};
+    cell.label = {static_cast<Ring::Cell::Kind>(random() % 3),
+                  static_cast<std::uint8_t>(random() % 16), static_cast<std::uint16_t>(random()),
+                  static_cast<std::uint32_t>(random() >> random() % 32)};
     cell.bytes[0] = random() % 32;
     cell.stamp = stamp;
     wire::Packet packet;

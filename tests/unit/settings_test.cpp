@@ -6,9 +6,12 @@ namespace verbena {
 namespace {
 
 TEST(Settings, CaseSpacesAndLineEndsMakeNoDifference) {
-  const auto clean = Settings::from_variables({{"VERBENA_DEVICE", "a,b"}, {"VERBENA_QUIET", "1"}, {"VERBENA_LINK", "ib"}});
-  const auto typed = Settings::from_variables(
-      {{"VERBENA_DEVICE", " a , b,\r"}, {"VERBENA_QUIET", "Yes\r\n"}, {"VERBENA_LINK", " IB"}, {"VERBENA_WIRE", "OFF"}});
+  const auto clean = Settings::from_variables(
+      {{"VERBENA_DEVICE", "a,b"}, {"VERBENA_QUIET", "1"}, {"VERBENA_LINK", "ib"}});
+  const auto typed = Settings::from_variables({{"VERBENA_DEVICE", " a , b,\r"},
+                                               {"VERBENA_QUIET", "Yes\r\n"},
+                                               {"VERBENA_LINK", " IB"},
+                                               {"VERBENA_WIRE", "OFF"}});
   EXPECT_EQ(typed.value().to_variables(), clean.value().to_variables());
   EXPECT_EQ(clean->devices, (std::vector<std::string>{"a", "b"}));
 }
@@ -19,10 +22,13 @@ TEST(Settings, AMistakeIsNamed) {
     return ports ? "accepted" : ports.error().reason;
   };
   EXPECT_EQ(reason({{"VERBENA_WIRE", "maybe"}}), "VERBENA_WIRE is \"maybe\"; use 1 or 0");
-  EXPECT_TRUE(reason({{"VERBENA_DEVICE", "../etc"}}).starts_with("--device \"../etc\": a name has"));
+  EXPECT_TRUE(
+      reason({{"VERBENA_DEVICE", "../etc"}}).starts_with("--device \"../etc\": a name has"));
   EXPECT_TRUE(reason({{"VERBENA_DEVICE", "a,a"}}).starts_with("two devices are named a"));
-  EXPECT_TRUE(reason({{"VERBENA_NETDEV", "nothing9"}}).starts_with("--netdev nothing9: there is no such"));
-  EXPECT_TRUE(reason({{"VERBENA_LINK", "ib"}, {"VERBENA_WIRE", "1"}}).starts_with("--link ib joins local"));
+  EXPECT_TRUE(
+      reason({{"VERBENA_NETDEV", "nothing9"}}).starts_with("--netdev nothing9: there is no such"));
+  EXPECT_TRUE(
+      reason({{"VERBENA_LINK", "ib"}, {"VERBENA_WIRE", "1"}}).starts_with("--link ib joins local"));
 }
 
 TEST(Ports, EachDeviceHasItsOwnGuidAndAddress) {

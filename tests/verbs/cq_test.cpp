@@ -24,7 +24,8 @@ int take_events(const Side& side) {
   int events = 0;
   ibv_cq* cq = nullptr;
   for (void* context = nullptr; ibv_get_cq_event(side.channel, &cq, &context) == 0; ++events) {
-    EXPECT_EQ(std::pair(cq, context), std::pair(side.cq, static_cast<void*>(const_cast<Side*>(&side))));
+    EXPECT_EQ(std::pair(cq, context),
+              std::pair(side.cq, static_cast<void*>(const_cast<Side*>(&side))));
     ibv_ack_cq_events(cq, 1);
   }
   EXPECT_EQ(errno, EAGAIN);
@@ -74,7 +75,8 @@ TEST(CqEvents, AProgramThatWasPollingCanGoToSleepInEpoll) {
   epoll_event event{.events = EPOLLIN | EPOLLET};
   need(epoll_ctl(epoll, EPOLL_CTL_ADD, pair.connect().a.channel->fd, &event));
   for (int round = 0; round < 20; ++round) {
-    for (int i = 0; i < 100; ++i) ASSERT_EQ(pair.a.run(pair.a.request(IBV_WR_RDMA_WRITE), {}), IBV_WC_SUCCESS);
+    for (int i = 0; i < 100; ++i)
+      ASSERT_EQ(pair.a.run(pair.a.request(IBV_WR_RDMA_WRITE), {}), IBV_WC_SUCCESS);
     need(ibv_req_notify_cq(pair.a.cq, 0));
     need(pair.a.post(IBV_WR_RDMA_READ, {0, 100'000}));
     ASSERT_EQ(epoll_wait(epoll, &event, 1, 10'000), 1);
@@ -87,12 +89,15 @@ TEST(CqEvents, AProgramThatWasPollingCanGoToSleepInEpoll) {
 TEST(CqEvents, AThreadThatWaitsForOneCanBeCancelled) {
   Side side;
   pthread_t waiter{};
-  need(pthread_create(&waiter, nullptr, [](void* channel) -> void* {
-    static ibv_cq* cq = nullptr;
-    static void* context = nullptr;
-    ibv_get_cq_event(static_cast<ibv_comp_channel*>(channel), &cq, &context);
-    return nullptr;
-  }, side.channel));
+  need(pthread_create(
+      &waiter, nullptr,
+      [](void* channel) -> void* {
+        static ibv_cq* cq = nullptr;
+        static void* context = nullptr;
+        ibv_get_cq_event(static_cast<ibv_comp_channel*>(channel), &cq, &context);
+        return nullptr;
+      },
+      side.channel));
   std::this_thread::sleep_for(10ms);
   need(pthread_cancel(waiter));
   void* outcome = nullptr;
@@ -152,9 +157,12 @@ TEST(Cq, ResizingKeepsItsEntries) {
 TEST(Cq, ExtendedPollingReadsEveryFieldAndTheClock) {
   for (const std::uint32_t flags : {0U, unsigned{IBV_CREATE_CQ_ATTR_SINGLE_THREADED}}) {
     Pair pair{{.type = IBV_QPT_UD}};
-    ibv_cq_ex* const cq = use_extended_cq(
-        pair.b, {.cqe = 8, .wc_flags = std::uint64_t{IBV_WC_STANDARD_FLAGS} | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
-                                       IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK, .flags = flags});
+    ibv_cq_ex* const cq =
+        use_extended_cq(pair.b, {.cqe = 8,
+                                 .wc_flags = std::uint64_t{IBV_WC_STANDARD_FLAGS} |
+                                             IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
+                                             IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+                                 .flags = flags});
     const auto ticks = [&] {
       ibv_values_ex values{.comp_mask = IBV_VALUES_MASK_RAW_CLOCK};
       need(ibv_query_rt_values_ex(pair.b.context, &values));
@@ -167,17 +175,21 @@ TEST(Cq, ExtendedPollingReadsEveryFieldAndTheClock) {
     ibv_send_wr request = pair.a.request(IBV_WR_SEND_WITH_IMM);
     request.imm_data = 77;
     ASSERT_EQ(pair.a.run(request, {pair.a.sge({0, 10})}), IBV_WC_SUCCESS);
-    for (int polls = 0; ibv_start_poll(cq, &no_options) != 0; ++polls) ASSERT_LT(polls, 100'000'000);
+    for (int polls = 0; ibv_start_poll(cq, &no_options) != 0; ++polls)
+      ASSERT_LT(polls, 100'000'000);
 
-    EXPECT_EQ(std::tuple(cq->wr_id, cq->status, ibv_wc_read_opcode(cq), ibv_wc_read_vendor_err(cq)), std::tuple(9, IBV_WC_SUCCESS, IBV_WC_RECV, 0));
-    EXPECT_EQ(std::tuple(ibv_wc_read_byte_len(cq), ibv_wc_read_imm_data(cq), ibv_wc_read_qp_num(cq), ibv_wc_read_src_qp(cq)),
+    EXPECT_EQ(std::tuple(cq->wr_id, cq->status, ibv_wc_read_opcode(cq), ibv_wc_read_vendor_err(cq)),
+              std::tuple(9, IBV_WC_SUCCESS, IBV_WC_RECV, 0));
+    EXPECT_EQ(std::tuple(ibv_wc_read_byte_len(cq), ibv_wc_read_imm_data(cq), ibv_wc_read_qp_num(cq),
+                         ibv_wc_read_src_qp(cq)),
               std::tuple(kGrhSize + 10, 77, pair.b.qp->qp_num, pair.a.qp->qp_num));
     EXPECT_EQ(ibv_wc_read_wc_flags(cq), IBV_WC_WITH_IMM | (pair.b.is_roce() ? IBV_WC_GRH : 0));
     EXPECT_EQ(std::tuple(ibv_wc_read_slid(cq), ibv_wc_read_sl(cq), ibv_wc_read_dlid_path_bits(cq)),
               std::tuple(pair.a.port.lid, pair.b.is_roce() ? 2 : 0, 0));
     EXPECT_GE(ibv_wc_read_completion_ts(cq), before);
     EXPECT_LE(ibv_wc_read_completion_ts(cq), ticks());
-    EXPECT_NEAR(static_cast<double>(ibv_wc_read_completion_wallclock_ns(cq)) / 1e9, static_cast<double>(time(nullptr)), 30);
+    EXPECT_NEAR(static_cast<double>(ibv_wc_read_completion_wallclock_ns(cq)) / 1e9,
+                static_cast<double>(time(nullptr)), 30);
     EXPECT_EQ(ibv_next_poll(cq), ENOENT);
     ibv_end_poll(cq);
   }

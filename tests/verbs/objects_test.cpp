@@ -20,7 +20,9 @@ TEST(Device, QueriesRefuseWhatIsNotThere) {
   EXPECT_EQ(ibv_query_gid(side.context, 1, side.port.gid_tbl_len, &gid), -1);
   EXPECT_EQ(ibv_query_gid(side.context, 1, side.port.gid_tbl_len - 1, &gid), 0);
   EXPECT_EQ(gid.global.interface_id, 0);
-  EXPECT_EQ(ibv_query_gid_ex(side.context, 1, static_cast<unsigned>(side.port.gid_tbl_len - 1), &entry, 0), ENODATA);
+  EXPECT_EQ(ibv_query_gid_ex(side.context, 1, static_cast<unsigned>(side.port.gid_tbl_len - 1),
+                             &entry, 0),
+            ENODATA);
   EXPECT_EQ(ibv_query_pkey(side.context, 1, side.port.pkey_tbl_len, &pkey), -1);
   EXPECT_EQ(ibv_get_pkey_index(side.context, 1, 0xFFFF), 0);
   EXPECT_EQ(ibv_get_pkey_index(side.context, 1, 0x1234), -1);
@@ -31,7 +33,10 @@ TEST(Device, AQueryFillsTheCallersStructureWhateverItsSize) {
   std::array<std::uint8_t, 128> room{};
   for (const std::size_t size : {24U, 96U}) {
     room.fill(0xAA);
-    ASSERT_EQ(verbs_get_ctx(side.context)->query_port(side.context, 1, reinterpret_cast<ibv_port_attr*>(room.data()), size), 0);
+    ASSERT_EQ(
+        verbs_get_ctx(side.context)
+            ->query_port(side.context, 1, reinterpret_cast<ibv_port_attr*>(room.data()), size),
+        0);
     EXPECT_NE(room[size - 1], 0xAA);
     EXPECT_EQ(room[size], 0xAA);
   }
@@ -80,7 +85,8 @@ TEST(Device, HelpersAnswerAsTheRealLibrarysDo) {
   };
   ASSERT_NE(dlsym(real, "ibv_wc_status_str"), dlsym(RTLD_DEFAULT, "ibv_wc_status_str"));
   for (int value = -1; value < 40; ++value) {
-    for (const char* name : {"ibv_wc_status_str", "ibv_event_type_str", "ibv_node_type_str", "ibv_port_state_str"}) {
+    for (const char* name :
+         {"ibv_wc_status_str", "ibv_event_type_str", "ibv_node_type_str", "ibv_port_state_str"}) {
       const auto [ours, theirs] = both.operator()<const char*>(name, value);
       EXPECT_STREQ(ours, theirs) << name << ' ' << value;
     }
@@ -152,7 +158,8 @@ TEST(Lifetimes, EventsThatNobodyTookGoWithTheirObject) {
   ibv_send_wr request = side.request(IBV_WR_RDMA_WRITE);
   ++request.wr.rdma.rkey;
   need(side.post(request, {side.sge({0, 8})}));
-  ASSERT_TRUE(becomes_readable(side.context->async_fd, 10s) && becomes_readable(side.channel->fd, 10s));
+  ASSERT_TRUE(becomes_readable(side.context->async_fd, 10s) &&
+              becomes_readable(side.channel->fd, 10s));
   need(ibv_destroy_qp(side.qp));
   need(ibv_destroy_cq(side.cq));
   EXPECT_FALSE(becomes_readable(side.context->async_fd, 0ms));
@@ -161,13 +168,15 @@ TEST(Lifetimes, EventsThatNobodyTookGoWithTheirObject) {
 
 TEST(Lifetimes, ClosingTheLastDeviceLeavesNoDescriptorOrThread) {
   const auto count = [](const char* folder) {
-    return std::distance(std::filesystem::directory_iterator{folder}, std::filesystem::directory_iterator{});
+    return std::distance(std::filesystem::directory_iterator{folder},
+                         std::filesystem::directory_iterator{});
   };
   const auto descriptors = count("/proc/self/fd");
   const auto threads = count("/proc/self/task");
   {
     Pair pair;
-    ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_READ), {pair.a.sge({0, 8})}), IBV_WC_SUCCESS);
+    ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_READ), {pair.a.sge({0, 8})}),
+              IBV_WC_SUCCESS);
     EXPECT_EQ(count("/proc/self/task"), threads + 1);
   }
   EXPECT_EQ(count("/proc/self/fd"), descriptors);
@@ -186,19 +195,22 @@ TEST(ParentDomain, QueuesTakeTheirMemoryFromItsAllocatorAndGiveItBack) {
       .pd = pair.a.pd,
       .td = need(ibv_alloc_td(pair.a.context, &no_options)),
       .comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
-      .alloc = [](ibv_pd*, void* context, std::size_t size, std::size_t alignment, std::uint64_t) -> void* {
+      .alloc = [](ibv_pd*, void* context, std::size_t size, std::size_t alignment,
+                  std::uint64_t) -> void* {
         if (static_cast<Ledger*>(context)->refuses) return nullptr;
         ++static_cast<Ledger*>(context)->allocated;
         return std::aligned_alloc(alignment, (size + alignment - 1) / alignment * alignment);
       },
-      .free = [](ibv_pd*, void* context, void* memory, std::uint64_t) {
-        ++static_cast<Ledger*>(context)->freed;
-        std::free(memory);
-      },
+      .free =
+          [](ibv_pd*, void* context, void* memory, std::uint64_t) {
+            ++static_cast<Ledger*>(context)->freed;
+            std::free(memory);
+          },
       .pd_context = &ledger};
   ibv_pd* const parent = need(ibv_alloc_parent_domain(pair.a.context, &wanted));
   pair.a.make_qp([&](ibv_qp_init_attr_ex& recipe) { recipe.pd = parent; });
-  EXPECT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 8})}), IBV_WC_SUCCESS);
+  EXPECT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 8})}),
+            IBV_WC_SUCCESS);
   EXPECT_EQ(ibv_dealloc_td(wanted.td), EBUSY);
   EXPECT_EQ(ibv_dealloc_pd(parent), EBUSY);
 

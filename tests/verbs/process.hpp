@@ -19,7 +19,8 @@ class Line {
 
   template <class T>
   T exchange(T ours) const {
-    if (send(socket_, &ours, sizeof ours, MSG_NOSIGNAL) < 0 || recv(socket_, &ours, sizeof ours, 0) <= 0) {
+    if (send(socket_, &ours, sizeof ours, MSG_NOSIGNAL) < 0 ||
+        recv(socket_, &ours, sizeof ours, 0) <= 0) {
       throw std::runtime_error{"the other process has ended"};
     }
     return ours;

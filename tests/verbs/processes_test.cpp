@@ -9,13 +9,16 @@
 namespace verbs_test {
 namespace {
 
-constexpr std::array kSizes{0U, 1U, 7U, 64U, 216U, 217U, 233U, 255U, 256U, 257U, 1024U, 4095U, 4096U, 4097U,
+constexpr std::array kSizes{0U,      1U,      7U,      64U,      216U,      217U,  233U,
+                            255U,    256U,    257U,    1024U,    4095U,     4096U, 4097U,
                             65'535U, 65'536U, 65'537U, 200'001U, 3'000'003U};
-constexpr std::array kDataOpcodes{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ};
+constexpr std::array kDataOpcodes{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE,
+                                  IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ};
 constexpr std::size_t kMargin = 67;
 
 std::vector<ibv_sge> in_pieces(const Side& side, std::uint32_t size) {
-  return {side.sge({kMargin, size / 3}), side.sge({0, 0}), side.sge({kMargin + size / 3, size - size / 3})};
+  return {side.sge({kMargin, size / 3}), side.sge({0, 0}),
+          side.sge({kMargin + size / 3, size - size / 3})};
 }
 
 /// Both processes walk through this together. The one that takes the data checks it, and the
@@ -46,7 +49,8 @@ void move_every_kind(const Line& line, const Options& options, bool is_requester
         EXPECT_EQ(received.wr_id, seed);
         EXPECT_EQ(received.byte_len, size);
         EXPECT_EQ(received.qp_num, side.qp->qp_num);
-        EXPECT_EQ(received.opcode, opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV);
+        EXPECT_EQ(received.opcode,
+                  opcode == IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV);
         EXPECT_EQ(received.wc_flags, opcode == IBV_WR_SEND ? 0 : IBV_WC_WITH_IMM);
         EXPECT_EQ(received.imm_data, opcode == IBV_WR_SEND ? 0 : seed);
       }
@@ -64,11 +68,13 @@ void move_every_kind(const Options& options) {
 }
 
 TEST(Processes, EveryOperationMovesExactlyItsBytes) {
-  for (const ibv_mtu mtu : {IBV_MTU_256, IBV_MTU_1024, IBV_MTU_4096}) move_every_kind({.buffer_size = 3 << 20, .mtu = mtu});
+  for (const ibv_mtu mtu : {IBV_MTU_256, IBV_MTU_1024, IBV_MTU_4096})
+    move_every_kind({.buffer_size = 3 << 20, .mtu = mtu});
 }
 
 TEST(Processes, TheSameHoldsOverIpv6) {
-  if (const ibv_gid gid = Side{{.gid_index = 2}}.address().gid; gid.raw[15] != 1 || gid.raw[10] != 0) {
+  if (const ibv_gid gid = Side{{.gid_index = 2}}.address().gid;
+      gid.raw[15] != 1 || gid.raw[10] != 0) {
     GTEST_SKIP() << "the port has no ::1";
   }
   move_every_kind({.gid_index = 2, .buffer_size = 3 << 20, .mtu = IBV_MTU_4096});
@@ -87,7 +93,8 @@ TEST(Processes, AtomicsFromSeveralProcessesEachSeeADifferentValue) {
     const auto& seen = *reinterpret_cast<std::uint64_t*>(side.buffer.data());
     std::uint64_t sum = 0;
     for (std::uint64_t i = 0; i < kAdds; ++i) {
-      ASSERT_EQ(side.run(side.request(IBV_WR_ATOMIC_FETCH_AND_ADD), {side.sge({0, 8})}), IBV_WC_SUCCESS);
+      ASSERT_EQ(side.run(side.request(IBV_WR_ATOMIC_FETCH_AND_ADD), {side.sge({0, 8})}),
+                IBV_WC_SUCCESS);
       sum += seen;
     }
     line.exchange(sum);
@@ -129,11 +136,13 @@ TEST(Processes, CompareAndSwapSwapsOnlyOnAMatch) {
 /// Two GiB of address space, in which one small file appears again and again.
 std::span<std::uint8_t> map_repeating(std::size_t period) {
   constexpr std::size_t kWhole = 1UL << 31;
-  auto* const start = static_cast<std::uint8_t*>(mmap(nullptr, kWhole, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  auto* const start = static_cast<std::uint8_t*>(
+      mmap(nullptr, kWhole, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   const int file = memfd_create("repeating", 0);
   need(ftruncate(file, static_cast<off_t>(period)));
   for (std::size_t at = 0; at < kWhole; at += period) {
-    mmap(start + at, std::min(period, kWhole - at), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+    mmap(start + at, std::min(period, kWhole - at), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+         file, 0);
   }
   close(file);
   return {start, kWhole};
@@ -209,7 +218,8 @@ TEST(Processes, AStoppedPeerCostsNoRetryOnTheLocalLink) {
   Side side{{.timeout = 8, .retries = 0}};
   peer->connect(side);
   peer.stop();
-  for (int i = 0; i < 16; ++i) need(side.post(i % 2 == 0 ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ, {0, 200'000}));
+  for (int i = 0; i < 16; ++i)
+    need(side.post(i % 2 == 0 ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ, {0, 200'000}));
   std::this_thread::sleep_for(200ms);
   EXPECT_TRUE(side.stays_quiet());
   peer.resume();
@@ -237,7 +247,8 @@ TEST(Processes, DatagramsToAStoppedPeerAreDroppedAndDoNotHangTheSender) {
   Side side{{.type = IBV_QPT_UD}};
   peer->connect(side);
   peer.stop();
-  for (int i = 0; i < 1000; ++i) ASSERT_EQ(side.run(side.request(IBV_WR_SEND), {side.sge({0, 1024})}), IBV_WC_SUCCESS);
+  for (int i = 0; i < 1000; ++i)
+    ASSERT_EQ(side.run(side.request(IBV_WR_SEND), {side.sge({0, 1024})}), IBV_WC_SUCCESS);
   peer.resume();
   peer->meet();
 }
@@ -256,7 +267,8 @@ TEST(Fork, AChildCannotDisturbItsParentAndCanUseWhatItInherits) {
       pair.a.mr = need(ibv_reg_mr(pair.a.pd, pair.a.buffer.data(), 4096, kAllAccess));
       pair.a.make_qp({});
       pair.b.make_qp({});
-      EXPECT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 4096})}), IBV_WC_SUCCESS);
+      EXPECT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 4096})}),
+                IBV_WC_SUCCESS);
       EXPECT_TRUE(pair.same_bytes({0, 4096}));
       EXPECT_EQ(ibv_close_device(pair.a.context), 0);
     }};

@@ -7,10 +7,13 @@ namespace {
 
 TEST(QpStates, OnlyTheStatesNextInLineCanBeReached) {
   Side side;
-  for (const auto state : {IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_SQD, IBV_QPS_SQE}) EXPECT_EQ(side.move_to(state), EINVAL);
+  for (const auto state : {IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_SQD, IBV_QPS_SQE})
+    EXPECT_EQ(side.move_to(state), EINVAL);
   side.connect(side.address());
-  for (const auto state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_SQE}) EXPECT_EQ(side.move_to(state), EINVAL);
-  for (const auto state : {IBV_QPS_RTS, IBV_QPS_SQD, IBV_QPS_SQD, IBV_QPS_RTS, IBV_QPS_ERR, IBV_QPS_ERR, IBV_QPS_RESET}) {
+  for (const auto state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_SQE})
+    EXPECT_EQ(side.move_to(state), EINVAL);
+  for (const auto state : {IBV_QPS_RTS, IBV_QPS_SQD, IBV_QPS_SQD, IBV_QPS_RTS, IBV_QPS_ERR,
+                           IBV_QPS_ERR, IBV_QPS_RESET}) {
     EXPECT_EQ(side.move_to(state), 0);
     EXPECT_EQ(side.query().qp_state, state);
   }
@@ -21,10 +24,13 @@ TEST(QpStates, OnlyTheStatesNextInLineCanBeReached) {
 TEST(QpStates, ARefusedChangeAltersNothing) {
   Side side;
   side.connect(side.address(), IBV_QPS_INIT);
-  constexpr int kMask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                        IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+  constexpr int kMask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                        IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
   const auto change = [&](int mask, const std::function<void(ibv_qp_attr&)>& alter) {
-    ibv_qp_attr wanted{.qp_state = IBV_QPS_RTR, .path_mtu = IBV_MTU_512, .dest_qp_num = 5, .ah_attr = side.path_to(side.address())};
+    ibv_qp_attr wanted{.qp_state = IBV_QPS_RTR,
+                       .path_mtu = IBV_MTU_512,
+                       .dest_qp_num = 5,
+                       .ah_attr = side.path_to(side.address())};
     alter(wanted);
     return ibv_modify_qp(side.qp, &wanted, mask);
   };
@@ -33,10 +39,14 @@ TEST(QpStates, ARefusedChangeAltersNothing) {
   EXPECT_EQ(change(kMask | IBV_QP_SQ_PSN, as_it_is), EINVAL);
   EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.max_dest_rd_atomic = 17; }), EINVAL);
   EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.port_num = 0; }), EINVAL);
-  EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.dlid = wanted.ah_attr.is_global = 0; }), EINVAL);
+  EXPECT_EQ(change(kMask,
+                   [](ibv_qp_attr& wanted) { wanted.ah_attr.dlid = wanted.ah_attr.is_global = 0; }),
+            EINVAL);
   if (side.is_roce()) {
-    EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.grh.sgid_index = 31; }), EINVAL);
-    EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.grh.dgid.raw[12] = 198; }), ENETUNREACH);
+    EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.grh.sgid_index = 31; }),
+              EINVAL);
+    EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.grh.dgid.raw[12] = 198; }),
+              ENETUNREACH);
   }
   const ibv_qp_attr after = side.query();
   EXPECT_EQ(after.qp_state, IBV_QPS_INIT);
@@ -46,11 +56,14 @@ TEST(QpStates, ARefusedChangeAltersNothing) {
 
 TEST(QpStates, AQueryGivesBackWhatWasSetAndThePsnsAsTheyStand) {
   Pair pair;
-  ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 20 * 1024})}), IBV_WC_SUCCESS);
+  ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 20 * 1024})}),
+            IBV_WC_SUCCESS);
   const ibv_qp_attr got = pair.a.query();
-  EXPECT_EQ(std::tuple(got.path_mtu, got.dest_qp_num, got.qp_access_flags, got.port_num, got.cap.max_inline_data),
+  EXPECT_EQ(std::tuple(got.path_mtu, got.dest_qp_num, got.qp_access_flags, got.port_num,
+                       got.cap.max_inline_data),
             std::tuple(IBV_MTU_1024, pair.b.qp->qp_num, kAllAccess, 1, 64));
-  EXPECT_EQ(std::tuple(got.timeout, got.retry_cnt, got.rnr_retry, got.min_rnr_timer, got.max_rd_atomic, got.max_dest_rd_atomic),
+  EXPECT_EQ(std::tuple(got.timeout, got.retry_cnt, got.rnr_retry, got.min_rnr_timer,
+                       got.max_rd_atomic, got.max_dest_rd_atomic),
             std::tuple(18, 7, 7, 12, 4, 4));
   EXPECT_EQ(got.ah_attr.grh.dgid.global.interface_id, pair.a.peer.gid.global.interface_id);
   EXPECT_EQ(got.sq_psn, 4);
@@ -79,7 +92,8 @@ TEST(QpStates, ErrFlushesInOrderBothWhatWasPostedAndWhatComesLater) {
   }
   for (std::uint64_t id = 0; id < 4; ++id) {
     const ibv_wc flushed = a.await();
-    EXPECT_EQ(std::tuple(flushed.wr_id, flushed.status, flushed.qp_num), std::tuple(id, IBV_WC_WR_FLUSH_ERR, a.qp->qp_num));
+    EXPECT_EQ(std::tuple(flushed.wr_id, flushed.status, flushed.qp_num),
+              std::tuple(id, IBV_WC_WR_FLUSH_ERR, a.qp->qp_num));
   }
   EXPECT_EQ(a.next_event(0ms), std::nullopt);
 }
@@ -110,7 +124,10 @@ TEST(QpStates, ADeadPathMigratesToTheAlternateOne) {
   nowhere.gid.raw[15] += 64;
   pair.a.connect(nowhere);
   pair.b.connect(pair.a.address());
-  ibv_qp_attr spare{.path_mig_state = IBV_MIG_ARMED, .alt_ah_attr = pair.a.path_to(pair.b.address()), .alt_port_num = 1, .alt_timeout = 18};
+  ibv_qp_attr spare{.path_mig_state = IBV_MIG_ARMED,
+                    .alt_ah_attr = pair.a.path_to(pair.b.address()),
+                    .alt_port_num = 1,
+                    .alt_timeout = 18};
   need(ibv_modify_qp(pair.a.qp, &spare, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE));
 
   EXPECT_EQ(pair.a.run(pair.a.request(IBV_WR_RDMA_WRITE), {pair.a.sge({0, 8})}), IBV_WC_SUCCESS);
@@ -138,7 +155,8 @@ TEST(QpQueues, ASendSlotIsFreeOnlyOnceALaterCompletionIsPolled) {
 
 TEST(QpQueues, AListStopsAtItsFirstBadRequest) {
   Pair pair;
-  std::array requests{pair.connect().a.request(IBV_WR_RDMA_WRITE), pair.a.request(IBV_WR_TSO), pair.a.request(IBV_WR_RDMA_WRITE)};
+  std::array requests{pair.connect().a.request(IBV_WR_RDMA_WRITE), pair.a.request(IBV_WR_TSO),
+                      pair.a.request(IBV_WR_RDMA_WRITE)};
   requests[0].next = &requests[1];
   requests[1].next = &requests[2];
   ibv_send_wr* refused = nullptr;
@@ -178,7 +196,8 @@ class Batches : public testing::Test, protected Pair {
   Batches() : Pair{{.depth = 4}} {
     a.make_qp([](ibv_qp_init_attr_ex& recipe) {
       recipe.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-      recipe.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_ATOMIC_WRITE;
+      recipe.send_ops_flags =
+          IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_SEND_WITH_IMM | IBV_QP_EX_WITH_ATOMIC_WRITE;
     });
     connect();
     qp = need(ibv_qp_to_qp_ex(a.qp));
@@ -204,7 +223,8 @@ TEST_F(Batches, RunInOrderOnceComplete) {
   EXPECT_TRUE(b.stays_quiet());
   ASSERT_EQ(ibv_wr_complete(qp), 0);
 
-  for (const auto opcode : {IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE, IBV_WC_SEND}) EXPECT_EQ(a.await().opcode, opcode);
+  for (const auto opcode : {IBV_WC_RDMA_WRITE, IBV_WC_ATOMIC_WRITE, IBV_WC_SEND})
+    EXPECT_EQ(a.await().opcode, opcode);
   EXPECT_EQ(b.await().imm_data, 42);
   for (const Range range : {Range{0, 3000}, {4096, 8}, {8192, 12}}) EXPECT_TRUE(same_bytes(range));
   EXPECT_EQ(ibv_qp_to_qp_ex(b.qp), nullptr);

@@ -20,7 +20,9 @@ TEST(UcService, SendsAndWritesButDoesNotRead) {
 
 class Datagrams : public testing::Test, protected Pair {
  protected:
-  Datagrams() : Pair{{.type = IBV_QPT_UD}} { need(connect().b.post_receive({b.sge({0, kGrhSize + 100})})); }
+  Datagrams() : Pair{{.type = IBV_QPT_UD}} {
+    need(connect().b.post_receive({b.sge({0, kGrhSize + 100})}));
+  }
 
   ibv_port_attr receiving_port() const {
     ibv_port_attr port{};
@@ -35,11 +37,14 @@ TEST_F(Datagrams, ArriveBehindAHeaderThatLeadsBackToTheSender) {
   EXPECT_EQ(received.byte_len, kGrhSize + 100);
   EXPECT_TRUE(same_bytes({kGrhSize, 100}));
   if (b.is_roce()) {
-    EXPECT_EQ(std::pair(b.buffer[20], b.buffer[28]), (std::pair<std::uint8_t, std::uint8_t>(0x45, 9)));  // IPv4, and its TTL.
+    EXPECT_EQ(std::pair(b.buffer[20], b.buffer[28]),
+              (std::pair<std::uint8_t, std::uint8_t>(0x45, 9)));  // IPv4, and its TTL.
   }
 
   ibv_send_wr reply = b.request(IBV_WR_SEND);
-  reply.wr.ud = {need(ibv_create_ah_from_wc(b.pd, &received, reinterpret_cast<ibv_grh*>(b.buffer.data()), 1)), received.src_qp, kQkey};
+  reply.wr.ud = {
+      need(ibv_create_ah_from_wc(b.pd, &received, reinterpret_cast<ibv_grh*>(b.buffer.data()), 1)),
+      received.src_qp, kQkey};
   need(a.post_receive({a.sge({0, kGrhSize})}));
   ASSERT_EQ(b.run(reply, {}), IBV_WC_SUCCESS);
   EXPECT_EQ(a.await().src_qp, b.qp->qp_num);
@@ -89,7 +94,8 @@ TEST_F(Datagrams, OnInfinibandCarryPathBitsAndNeedAFullMember) {
   limit_membership(a);
   ASSERT_EQ(a.run(a.request(IBV_WR_SEND), {}), IBV_WC_SUCCESS);
   const ibv_wc received = b.await();
-  EXPECT_EQ(std::tuple(received.slid, received.dlid_path_bits, received.sl, received.wc_flags), std::tuple(a.port.lid | 2, 3, 5, 0));
+  EXPECT_EQ(std::tuple(received.slid, received.dlid_path_bits, received.sl, received.wc_flags),
+            std::tuple(a.port.lid | 2, 3, 5, 0));
 
   limit_membership(b);
   need(b.post_receive({b.sge({0, kGrhSize})}));
@@ -147,7 +153,8 @@ ibv_xrcd* open_xrcd(const Side& side, int fd, int flags) {
 }
 
 ibv_qp* open_receiver(const Side& side, ibv_xrcd* xrcd, std::uint32_t number) {
-  ibv_qp_open_attr wanted{IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE, number, xrcd, nullptr, IBV_QPT_XRC_RECV};
+  ibv_qp_open_attr wanted{IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE,
+                          number, xrcd, nullptr, IBV_QPT_XRC_RECV};
   return ibv_open_qp(side.context, &wanted);
 }
 
@@ -165,8 +172,12 @@ class Xrc : public testing::Test, protected Pair {
   /// A new SRQ with one receive posted. Returns its number.
   std::uint32_t add_srq(Range range) {
     ibv_srq_init_attr_ex wanted{.attr = {4, 1, 0},
-                                .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
-                                .srq_type = IBV_SRQT_XRC, .pd = b.pd, .xrcd = xrcd, .cq = b.cq};
+                                .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+                                             IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+                                .srq_type = IBV_SRQT_XRC,
+                                .pd = b.pd,
+                                .xrcd = xrcd,
+                                .cq = b.cq};
     ibv_srq* const srq = need(ibv_create_srq_ex(b.context, &wanted));
     ibv_sge buffer = b.sge(range);
     ibv_recv_wr request{.wr_id = range.offset, .sg_list = &buffer, .num_sge = 1};
@@ -223,7 +234,9 @@ TEST(XrcDomains, AnotherProcessSharesOneByItsFile) {
   }};
   Side side;
   side.make_qp([&](ibv_qp_init_attr_ex& recipe) {
-    recipe = {.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = need(open_xrcd(side, file, O_CREAT))};
+    recipe = {.qp_type = IBV_QPT_XRC_RECV,
+              .comp_mask = IBV_QP_INIT_ATTR_XRCD,
+              .xrcd = need(open_xrcd(side, file, O_CREAT))};
   });
   other->exchange(side.qp->qp_num);
   other->meet();

@@ -42,9 +42,10 @@ void fill(std::span<std::uint8_t> bytes, std::uint64_t seed) {
 }
 
 bool is_filled(std::span<const std::uint8_t> bytes, std::uint64_t seed) {
-  return walk_pattern(bytes, seed, [](const std::uint8_t* at, std::uint64_t word, std::size_t size) {
-    return std::memcmp(at, &word, size) == 0;
-  });
+  return walk_pattern(bytes, seed,
+                      [](const std::uint8_t* at, std::uint64_t word, std::size_t size) {
+                        return std::memcmp(at, &word, size) == 0;
+                      });
 }
 
 bool becomes_readable(int fd, std::chrono::milliseconds patience) {
@@ -60,7 +61,8 @@ ibv_context* open_device(int index) {
   return need(context);
 }
 
-Side::Side(const Options& wanted) : options{wanted}, buffer(options.buffer_size), context{open_device(options.device)} {
+Side::Side(const Options& wanted)
+    : options{wanted}, buffer(options.buffer_size), context{open_device(options.device)} {
   static std::atomic<std::uint64_t> sides;
   fill(buffer, ++sides << 16);
   need(ibv_query_port(context, 1, &port));
@@ -74,8 +76,12 @@ Side::Side(const Options& wanted) : options{wanted}, buffer(options.buffer_size)
 Side::~Side() { EXPECT_EQ(ibv_close_device(context), 0); }
 
 ibv_qp_init_attr_ex Side::qp_recipe() const {
-  return {.send_cq = cq, .recv_cq = cq, .cap = {options.depth, options.depth, 4, 4, 64}, .qp_type = options.type,
-          .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd};
+  return {.send_cq = cq,
+          .recv_cq = cq,
+          .cap = {options.depth, options.depth, 4, 4, 64},
+          .qp_type = options.type,
+          .comp_mask = IBV_QP_INIT_ATTR_PD,
+          .pd = pd};
 }
 
 void Side::make_qp(const std::function<void(ibv_qp_init_attr_ex&)>& alter) {
@@ -86,7 +92,10 @@ void Side::make_qp(const std::function<void(ibv_qp_init_attr_ex&)>& alter) {
 }
 
 Address Side::address() const {
-  Address self{.buffer = reinterpret_cast<std::uintptr_t>(buffer.data()), .rkey = mr->rkey, .qpn = qp->qp_num, .lid = port.lid};
+  Address self{.buffer = reinterpret_cast<std::uintptr_t>(buffer.data()),
+               .rkey = mr->rkey,
+               .qpn = qp->qp_num,
+               .lid = port.lid};
   need(ibv_query_gid(context, 1, options.gid_index, &self.gid));
   return self;
 }
@@ -100,21 +109,36 @@ ibv_ah_attr Side::path_to(const Address& other) const {
 
 void Side::connect(const Address& other, ibv_qp_state goal) {
   peer = other;
-  ibv_qp_attr wanted{.path_mtu = options.mtu, .qkey = kQkey, .rq_psn = kFirstPsn, .sq_psn = kFirstPsn,
-                     .dest_qp_num = peer.qpn, .qp_access_flags = kAllAccess, .ah_attr = path_to(peer),
-                     .max_rd_atomic = 4, .max_dest_rd_atomic = 4, .min_rnr_timer = 12, .port_num = 1,
-                     .timeout = options.timeout, .retry_cnt = options.retries, .rnr_retry = options.retries};
+  ibv_qp_attr wanted{.path_mtu = options.mtu,
+                     .qkey = kQkey,
+                     .rq_psn = kFirstPsn,
+                     .sq_psn = kFirstPsn,
+                     .dest_qp_num = peer.qpn,
+                     .qp_access_flags = kAllAccess,
+                     .ah_attr = path_to(peer),
+                     .max_rd_atomic = 4,
+                     .max_dest_rd_atomic = 4,
+                     .min_rnr_timer = 12,
+                     .port_num = 1,
+                     .timeout = options.timeout,
+                     .retry_cnt = options.retries,
+                     .rnr_retry = options.retries};
   const ibv_qp_type type = qp->qp_type;
   const auto when = [](bool holds, int mask) { return holds ? mask : 0; };
   const auto go_to = [&](ibv_qp_state state, int mask) {
     wanted.qp_state = state;
     if (state <= goal) need(ibv_modify_qp(qp, &wanted, IBV_QP_STATE | mask));
   };
-  go_to(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | (type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
-  go_to(IBV_QPS_RTR, when(type != IBV_QPT_UD, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
-                         when(type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV, IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-  go_to(IBV_QPS_RTS, IBV_QP_SQ_PSN | when(type != IBV_QPT_UD && type != IBV_QPT_UC, IBV_QP_TIMEOUT) |
-                         when(type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND, IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+  go_to(IBV_QPS_INIT,
+        IBV_QP_PKEY_INDEX | IBV_QP_PORT | (type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
+  go_to(IBV_QPS_RTR,
+        when(type != IBV_QPT_UD, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+            when(type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV,
+                 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+  go_to(IBV_QPS_RTS, IBV_QP_SQ_PSN |
+                         when(type != IBV_QPT_UD && type != IBV_QPT_UC, IBV_QP_TIMEOUT) |
+                         when(type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND,
+                              IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
   if (type == IBV_QPT_UD) ah = need(ibv_create_ah(pd, &wanted.ah_attr));
 }
 
@@ -139,7 +163,8 @@ ibv_send_wr Side::request(ibv_wr_opcode opcode, std::size_t remote_offset) const
   if (qp->qp_type == IBV_QPT_UD) {
     made.wr.ud = {ah, peer.qpn, kQkey};
   } else if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
-    made.wr.atomic = {.remote_addr = peer.buffer + remote_offset, .compare_add = 1, .rkey = peer.rkey};
+    made.wr.atomic = {
+        .remote_addr = peer.buffer + remote_offset, .compare_add = 1, .rkey = peer.rkey};
   } else {
     made.wr.rdma = {peer.buffer + remote_offset, peer.rkey};
   }
@@ -156,9 +181,11 @@ int Side::post(ibv_send_wr request, std::vector<ibv_sge> buffers) const {
 }
 
 int Side::post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id) const {
-  ibv_recv_wr request{.wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())};
+  ibv_recv_wr request{
+      .wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())};
   ibv_recv_wr* refused = nullptr;
-  return qp->srq != nullptr ? ibv_post_srq_recv(qp->srq, &request, &refused) : ibv_post_recv(qp, &request, &refused);
+  return qp->srq != nullptr ? ibv_post_srq_recv(qp->srq, &request, &refused)
+                            : ibv_post_recv(qp, &request, &refused);
 }
 
 ibv_wc Side::await() const {

@@ -16,7 +16,8 @@ namespace verbs_test {
 
 using namespace std::chrono_literals;
 
-inline constexpr unsigned kRemote = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+inline constexpr unsigned kRemote =
+    IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
 inline constexpr unsigned kAllAccess = IBV_ACCESS_LOCAL_WRITE | kRemote;
 inline constexpr std::uint32_t kQkey = 0x1122'3344;
 inline constexpr std::uint32_t kGrhSize = 40;
@@ -80,11 +81,15 @@ class Side {
   ibv_qp_attr query() const;
 
   ibv_sge sge(Range range) const;
-  std::span<std::uint8_t> bytes(Range range) { return std::span{buffer}.subspan(range.offset, range.size); }
+  std::span<std::uint8_t> bytes(Range range) {
+    return std::span{buffer}.subspan(range.offset, range.size);
+  }
   /// A signaled request for the same place in the peer's buffer, or for the peer's UD QP.
   ibv_send_wr request(ibv_wr_opcode opcode, std::size_t remote_offset = 0) const;
   int post(ibv_send_wr request, std::vector<ibv_sge> buffers) const;
-  int post(ibv_wr_opcode opcode, Range range) const { return post(request(opcode, range.offset), {sge(range)}); }
+  int post(ibv_wr_opcode opcode, Range range) const {
+    return post(request(opcode, range.offset), {sge(range)});
+  }
   int post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id = 0) const;
 
   /// The next completion. It throws if none comes.

@@ -21,7 +21,8 @@ TEST(Threads, PostPollRegisterAndDestroyAllAtOnce) {
     for (std::uint64_t id = first_id; id < first_id + kRounds && is_running(); ++id) {
       ibv_send_wr request = a.request(IBV_WR_RDMA_WRITE, 64 * id);
       request.wr_id = id;
-      while (a.post(request, {a.sge({64 * id, 64})}) == ENOMEM && is_running()) std::this_thread::sleep_for(100us);
+      while (a.post(request, {a.sge({64 * id, 64})}) == ENOMEM && is_running())
+        std::this_thread::sleep_for(100us);
     }
   };
   const auto poll = [&] {
@@ -51,10 +52,12 @@ TEST(Threads, PostPollRegisterAndDestroyAllAtOnce) {
     }
   };
   {
-    const std::array<std::jthread, 6> threads{std::jthread{post, 0}, std::jthread{post, kRounds}, std::jthread{poll},
-                                              std::jthread{poll}, std::jthread{churn_objects}, std::jthread{churn_connections}};
+    const std::array<std::jthread, 6> threads{
+        std::jthread{post, 0}, std::jthread{post, kRounds}, std::jthread{poll},
+        std::jthread{poll},    std::jthread{churn_objects}, std::jthread{churn_connections}};
   }
-  EXPECT_TRUE(std::ranges::all_of(times_seen, [](const std::atomic<int>& times) { return times == 1; }));
+  EXPECT_TRUE(
+      std::ranges::all_of(times_seen, [](const std::atomic<int>& times) { return times == 1; }));
   EXPECT_TRUE(pair.same_bytes({0, 2 * kRounds * 64}));
 }
 
@@ -62,11 +65,13 @@ TEST(Threads, OpenAndCloseDevicesAllAtOnce) {
   const auto use_briefly = [] {
     for (int round = 0; round < 20; ++round) {
       Pair pair{{.buffer_size = 4096}};
-      ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_READ), {pair.a.sge({0, 4096})}), IBV_WC_SUCCESS);
+      ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_READ), {pair.a.sge({0, 4096})}),
+                IBV_WC_SUCCESS);
       ASSERT_TRUE(pair.same_bytes({0, 4096}));
     }
   };
-  const std::array<std::jthread, 3> threads{std::jthread{use_briefly}, std::jthread{use_briefly}, std::jthread{use_briefly}};
+  const std::array<std::jthread, 3> threads{std::jthread{use_briefly}, std::jthread{use_briefly},
+                                            std::jthread{use_briefly}};
 }
 
 TEST(Threads, OneWaitsForEventsWhileAnotherSends) {

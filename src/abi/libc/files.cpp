@@ -16,6 +16,7 @@
 
 #include "abi/libc/device_paths.hpp"
 #include "abi/libc/next.hpp"
+#include "abi/ucma.hpp"
 #include "abi/verb.hpp"
 
 static_assert(sizeof(long) == 8);
@@ -33,19 +34,13 @@ using verbena::abi::Redirected;
     return NEXT(name)(__VA_ARGS__);         \
   }
 
-/// Exports `target` under a second name.
-#define ALIAS(name, target) \
-  VERBENA_EXPORT void verbena_##name() __asm__(#name) __attribute__((alias(#target)));
-
-#pragma GCC diagnostic ignored "-Wignored-attributes"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wattribute-alias"
-#pragma GCC diagnostic ignored "-Wmissing-attributes"
-#endif
-
 // Opening
 
 namespace {
+
+bool is_cm_device(const char* path) {
+  return path != nullptr && std::string_view{path} == verbena::abi::ucma::kDevicePath;
+}
 
 /// The mode is there only when a file may be created.
 mode_t take_mode(int flags, va_list arguments) {
@@ -59,6 +54,7 @@ VERBENA_EXPORT int open(const char* path, int flags, ...) {
   va_start(arguments, flags);
   const mode_t mode = take_mode(flags, arguments);
   va_end(arguments);
+  if (is_cm_device(path)) return verbena::abi::ucma::open_channel(flags);
   return NEXT(open)(Redirected{path}.get(), flags, mode);
 }
 
@@ -67,6 +63,7 @@ VERBENA_EXPORT int openat(int folder, const char* path, int flags, ...) {
   va_start(arguments, flags);
   const mode_t mode = take_mode(flags, arguments);
   va_end(arguments);
+  if (is_cm_device(path)) return verbena::abi::ucma::open_channel(flags);
   return NEXT(openat)(folder, Redirected{path}.get(), flags, mode);
 }
 

@@ -25,3 +25,13 @@ Function* find_next(std::atomic<Function*>& cache, const char* name) {
     static std::atomic<decltype(&(name))> cache;  \
     return verbena::abi::find_next(cache, #name); \
   }()
+
+/// Exports `target` under a second name.
+#define ALIAS(name, target) \
+  VERBENA_EXPORT void verbena_##name() __asm__(#name) __attribute__((alias(#target)));
+
+#pragma GCC diagnostic ignored "-Wignored-attributes"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wattribute-alias"
+#pragma GCC diagnostic ignored "-Wmissing-attributes"
+#endif

@@ -1,0 +1,257 @@
+#include "daemon/ucma/switchboard.hpp"
+
+#include "daemon/ucma/addressing.hpp"
+#include "daemon/ucma/structures.hpp"
+#include "os/clock.hpp"
+#include "os/process.hpp"
+
+namespace verbena::ucma {
+namespace {
+
+using cm::Transport;
+using State = Identifier::State;
+
+std::string explain_rejection(const Identifier& id, int reason) {
+  const std::string peer = to_string(id.destination);
+  switch (reason) {
+    case wire::reject::kInvalidServiceId:
+      return text("nobody listens on {}; start the server first, with the same --fabric and --wire",
+                  peer);
+    case wire::reject::kInvalidMtu:
+      return text("{} has a smaller MTU; give both interfaces the same", peer);
+    case wire::reject::kTimeout:
+      return text("{} gave up before the connection was made", peer);
+    case wire::reject::kConsumer:
+      return text("the program at {} rejected it or ended, or its backlog is full", peer);
+    default:
+      return text("the connection manager at {} refused it", peer);
+  }
+}
+
+PendingEvent rejection_event(Identifier& id, const wire::Mad& mad) {
+  const bool is_lookup = id.transport == Transport::ud;
+  const int status = mad.get<int>(is_lookup ? wire::lookup_reply::kStatus : wire::reject::kReason);
+  const int lookup_reason = status == wire::lookup_reply::kUnsupported
+                                ? wire::reject::kInvalidServiceId
+                                : wire::reject::kConsumer;
+  const int reason = is_lookup ? lookup_reason : status;
+  PendingEvent event =
+      event_for(id, is_lookup ? EventType::unreachable : EventType::rejected, status,
+                text("RDMA_CM_EVENT_{}, status {}: {}", is_lookup ? "UNREACHABLE" : "REJECTED",
+                     status, explain_rejection(id, reason)));
+  const Bytes data =
+      mad.get(is_lookup ? wire::lookup_reply::kPrivateData : wire::reject::kPrivateData);
+  const cm::Terms terms{.private_data = {data.begin(), data.end()}};
+  if (is_lookup) {
+    event.response.param.ud = show_datagram_terms(terms, *id.device.port, id.device.path);
+  } else {
+    event.response.param.conn = show_terms(terms, 0);
+  }
+  return event;
+}
+
+/// What one end can answer is what the other may ask.
+void adopt_depths(Identifier& id) {
+  id.ours.responder_resources = id.theirs->initiator_depth;
+  id.ours.initiator_depth = id.theirs->responder_resources;
+}
+
+PendingEvent reply_event(Identifier& id, const wire::Mad& mad) {
+  id.theirs = cm::read_reply(id.transport, mad);
+  PendingEvent event = event_for(
+      id, id.transport == Transport::ud ? EventType::established : EventType::connect_response);
+  if (id.transport == Transport::ud) {
+    event.response.param.ud = show_datagram_terms(*id.theirs, *id.device.port, id.device.path);
+  } else {
+    adopt_depths(id);
+    event.response.param.conn = show_terms(*id.theirs, 0);
+  }
+  return event;
+}
+
+PendingEvent translate(Identifier& id, const cm::Event& event) {
+  switch (event.kind) {
+    case cm::Event::Kind::reply:
+      return reply_event(id, event.cause->mad);
+    case cm::Event::Kind::rejected:
+      return rejection_event(id, event.cause->mad);
+    case cm::Event::Kind::established:
+      return event_for(id, EventType::established);
+    case cm::Event::Kind::disconnected:
+      return event_for(id, EventType::disconnected, event.cause ? 0 : -ETIMEDOUT);
+    case cm::Event::Kind::time_wait_over:
+      return event_for(id, EventType::time_wait_exit);
+    default:
+      return event_for(id, EventType::unreachable, -ETIMEDOUT,
+                       text("RDMA_CM_EVENT_UNREACHABLE: {} does not answer; check that its program "
+                            "runs, with --netdev "
+                            "or --wire, and that no firewall drops UDP port 4791",
+                            to_string(id.destination)));
+  }
+}
+
+/// The addresses in a request's private data are the sender's to make up. From another machine
+/// they must be those of the packet, or it could reach a listener that is bound to loopback.
+bool is_plausible(const cm::Proposal& proposal, const cm::Way& arrival) {
+  return !arrival.is_wire || arrival.envelope.source == arrival.envelope.destination ||
+         arrival.envelope.source.is_loopback() ||
+         proposal.destination.address == arrival.envelope.destination;
+}
+
+}  // namespace
+
+PendingEvent event_for(Identifier& id, EventType type, int status, std::string explanation) {
+  return {.response = {.uid = id.uid,
+                       .id = id.handle,
+                       .event = static_cast<std::uint32_t>(type),
+                       .status = static_cast<std::uint32_t>(status)},
+          .owner = &id,
+          .explanation = std::move(explanation)};
+}
+
+Switchboard::Switchboard(WirePorts& wire) : wire_{wire}, agent_{os::random_number()} {}
+
+Result<Identifier*> Switchboard::create(Session& session, Channel& channel, std::uint64_t uid,
+                                        std::uint16_t port_space, Transport transport) {
+  const auto handle = session.numbers.take();
+  if (!handle)
+    return refuse(ENOMEM, "a process can have {} ids; destroy some", SmallNumbers::kCount);
+  Identifier id{session, &channel, *handle, uid, port_space, transport};
+  id.ours.receive_psn = os::random_number() & kMax24Bits;
+  return &session.identifiers.emplace(*handle, std::move(id)).first->second;
+}
+
+void Switchboard::destroy(Identifier& id) {
+  Session& session = id.session;
+  for (const PendingEvent& unseen :
+       id.channel->extract([&](const PendingEvent& event) { return event.owner == &id; })) {
+    if (unseen.newcomer != nullptr) destroy(*unseen.newcomer);
+  }
+  // Its own request may be unseen too, if its whole channel is going.
+  id.channel->extract([&](const PendingEvent& event) { return event.newcomer == &id; });
+  std::erase_if(session.memberships, [&](const auto& each) {
+    if (each.second.owner == &id) session.numbers.give_back(each.first);
+    return each.second.owner == &id;
+  });
+  if (id.connection) {
+    owners_.erase(*id.connection);
+    agent_.release(os::now(), *id.connection);
+    farewells_[*id.connection] = std::move(id.leases);
+  }
+  ports.release(id);
+  session.numbers.give_back(id.handle);
+  session.identifiers.erase(id.handle);
+}
+
+Result<> Switchboard::open_wire(Identifier& id) {
+  for (const Port& port : id.session.ports) {
+    for (const GidEntry& entry : port.gids) {
+      if (port.netdev.empty() || (id.device.port != nullptr && entry.gid != id.device.path.source))
+        continue;
+      VERBENA_TRY(lease, wire_.lease({entry.gid, entry.interface_index}));
+      id.leases.push_back(std::move(lease));
+    }
+  }
+  return {};
+}
+
+void Switchboard::connect(Identifier& id) {
+  id.state = State::connecting;
+  id.connection = agent_.connect(os::now(), {id.device.way(), cm::make_request(id.proposal)});
+  owners_[*id.connection] = &id;
+}
+
+Result<> Switchboard::act(Identifier& id,
+                          const std::function<bool(cm::Connection&, Instant)>& action) {
+  if (!id.connection)
+    return refuse(EINVAL, "the id has no connection; use one that has connected or had a request");
+  if (agent_.with(*id.connection,
+                  [&](cm::Connection& connection) { return action(connection, os::now()); }))
+    return {};
+  return refuse(EINVAL, "the connection with {} is past that step, or its peer has gone",
+                to_string(id.destination));
+}
+
+void Switchboard::handle(const cm::Message& message) { agent_.handle(os::now(), message); }
+
+void Switchboard::settle() {
+  agent_.handle_timeouts(os::now());
+  auto& [messages, events] = agent_.outbox;
+  while (!events.empty() || !messages.empty()) {
+    for (const cm::Event& event : std::exchange(events, {})) handle_event(event);
+    for (const cm::Message& message : std::exchange(messages, {})) {
+      message.way.is_wire ? wire_.send(message) : handle(message);
+    }
+  }
+  std::erase_if(farewells_, [this](const auto& each) {
+    const cm::Connection* const connection = agent_.find(each.first);
+    return connection == nullptr || connection->state() != cm::Connection::State::disconnect_sent;
+  });
+}
+
+void Switchboard::handle_event(const cm::Event& event) {
+  if (event.kind == cm::Event::Kind::request) return handle_request(event.handle, *event.cause);
+  const auto owner = owners_.find(event.handle);
+  // As in the kernel, a program hears nothing of an id that it has not accepted. Accepting fails.
+  if (owner != owners_.end() && owner->second->uid != 0)
+    owner->second->channel->push(translate(*owner->second, event));
+}
+
+void Switchboard::handle_request(cm::Handle handle, const cm::Message& request) {
+  const auto offered = offer_to_listener(handle, request);
+  if (offered) return;
+  agent_.with(handle, [&](cm::Connection& connection) {
+    connection.reject(os::now(), offered.error().reason, {});
+  });
+  agent_.release(os::now(), handle);
+}
+
+tl::expected<void, Switchboard::Refused> Switchboard::offer_to_listener(
+    cm::Handle handle, const cm::Message& request) {
+  const auto refused = [](std::uint16_t reason) { return tl::unexpected{Refused{reason}}; };
+  const auto proposal = cm::read_request(request.mad);
+  if (!proposal || !is_plausible(*proposal, request.way))
+    return refused(wire::reject::kInvalidServiceId);
+  for (Identifier* listener : ports.listeners(proposal->port_space, proposal->destination)) {
+    const auto device = find_receiver(listener->session.ports, request.way);
+    if (!device) continue;
+    const bool is_lookup = proposal->transport == Transport::ud;
+    if (listener->transport != proposal->transport) return refused(wire::reject::kInvalidTransport);
+    if (!is_lookup && (proposal->mtu < IBV_MTU_256 || proposal->mtu > device->port->mtu))
+      return refused(wire::reject::kInvalidMtu);
+    if (listener->backlog_left == 0) return refused(wire::reject::kConsumer);
+    const auto created =
+        create(listener->session, *listener->channel, 0, listener->port_space, listener->transport);
+    if (!created) return refused(wire::reject::kConsumer);
+
+    Identifier& id = **created;
+    id.state = State::connecting;
+    id.source = proposal->destination;
+    id.destination = proposal->source;
+    id.device = *device;
+    id.device.path.flow_label = proposal->path.flow_label;
+    id.device.path.traffic_class = listener->traffic_class.value_or(proposal->path.traffic_class);
+    id.leases = listener->leases;
+    id.connection = handle;
+    id.is_passive = true;
+    id.proposal = *proposal;
+    id.theirs = proposal->terms;
+    adopt_depths(id);
+    owners_[handle] = &id;
+
+    PendingEvent event = event_for(*listener, EventType::connect_request);
+    event.response.id = id.handle;
+    event.newcomer = &id;
+    if (is_lookup) {
+      event.response.param.ud = show_datagram_terms(*id.theirs, *device->port, device->path);
+    } else {
+      event.response.param.conn = show_terms(*id.theirs, proposal->retry_count);
+    }
+    --listener->backlog_left;
+    listener->channel->push(std::move(event));
+    return {};
+  }
+  return refused(wire::reject::kInvalidServiceId);
+}
+
+}  // namespace verbena::ucma

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "cm/agent.hpp"
+#include "daemon/ucma/port_table.hpp"
+
+namespace verbena::ucma {
+
+/// Joins ids to connections: starts and ends them, finds the listener for a request, and turns
+/// what happens to a connection into its id's events.
+class Switchboard {
+ public:
+  explicit Switchboard(WirePorts& wire);
+
+  PortTable ports;
+
+  Result<Identifier*> create(Session& session, Channel& channel, std::uint64_t uid,
+                             std::uint16_t port_space, cm::Transport transport);
+  /// Also destroys the ids of connect requests that a listener's program has not seen.
+  void destroy(Identifier& id);
+
+  /// Keeps the id's device, or for a wildcard every device, reachable over the wire.
+  Result<> open_wire(Identifier& id);
+
+  void connect(Identifier& id);
+  /// Runs `action(connection, now)`, which returns whether the connection's state allowed it.
+  Result<> act(Identifier& id, const std::function<bool(cm::Connection&, Instant)>& action);
+
+  void handle(const cm::Message& message);
+  /// Runs the timers, and carries messages and events until none is left. Call after anything else.
+  void settle();
+  Instant next_deadline() const { return agent_.next_deadline(); }
+
+ private:
+  struct Refused {
+    std::uint16_t reason;
+  };
+
+  void handle_event(const cm::Event& event);
+  void handle_request(cm::Handle handle, const cm::Message& request);
+  tl::expected<void, Refused> offer_to_listener(cm::Handle handle, const cm::Message& request);
+
+  WirePorts& wire_;
+  cm::Agent agent_;
+  std::map<cm::Handle, Identifier*> owners_;
+  /// Ports kept open for ids that have gone, until their peers have been told.
+  std::map<cm::Handle, std::vector<WirePorts::Lease>> farewells_;
+};
+
+/// An event about an id. `status` is a negative errno, or a reason of the protocol's.
+PendingEvent event_for(Identifier& id, EventType type, int status = 0,
+                       std::string explanation = {});
+
+}  // namespace verbena::ucma
