@@ -62,5 +62,6 @@ void add_srq_operations(verbs_context& verbs);
 void add_xrcd_operations(verbs_context& verbs);
 void add_qp_operations(verbs_context& verbs);
 void add_posting_operations(verbs_context& verbs);
+void add_unsupported_operations(verbs_context& verbs);
 
 }  // namespace verbena::abi

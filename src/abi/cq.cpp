@@ -204,7 +204,7 @@ VERBENA_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
     auto ring =
         CompletionQueue::make_ring(static_cast<std::uint32_t>(cqe), found.queue().storage());
     const Engine::Hold hold{engine()};
-    VERBENA_CHECK(found.queue().resize(ring));
+    VERBENA_CHECK(found.queue().resize(static_cast<std::uint32_t>(cqe), ring));
     found.cqe = static_cast<int>(found.queue().capacity());
     return {};
   });

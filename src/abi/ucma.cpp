@@ -31,6 +31,8 @@ struct ChannelName {
 constexpr int kRemembered = 1 << 20;
 std::array<std::atomic<std::uint64_t>, kRemembered / 64> suspects;
 
+std::atomic<bool> has_opened;
+
 bool is_suspect(int fd) {
   return fd >= kRemembered ||
          (fd >= 0 &&
@@ -101,6 +103,7 @@ Result<int> create_channel(int flags) {
   VERBENA_CHECK(ours.daemon->open_channel(ours.channels, far.get()));
   fcntl(near.get(), F_SETFL, flags & O_NONBLOCK);
   set_suspect(near.get(), true);
+  has_opened = true;
   return near.release();
 }
 
@@ -201,6 +204,8 @@ int open_channel(int flags) {
   const Result<int> fd = run_verb([flags] { return create_channel(flags); });
   return fd ? *fd : (report("rdma_create_event_channel", fd.error()), -1);
 }
+
+bool is_in_use() { return has_opened; }
 
 bool is_channel(int fd) {
   if (!is_suspect(fd)) [[likely]]

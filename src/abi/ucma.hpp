@@ -13,6 +13,9 @@ inline constexpr const char* kDevicePath = "/dev/infiniband/rdma_cm";
 /// As open() does.
 int open_channel(int flags);
 
+/// Whether the process has ever opened a channel.
+bool is_in_use();
+
 /// These two take no lock and allocate nothing. A descriptor that is not a channel nearly always
 /// costs one bit test.
 bool is_channel(int fd);

@@ -2,7 +2,7 @@
 // crash on our contexts. Where the headers may be too old to declare one, it takes no arguments
 // here: it reads none, and the caller cleans them up.
 
-#include "abi/verb.hpp"
+#include "abi/context.hpp"
 
 namespace verbena::abi {
 namespace {
@@ -23,9 +23,23 @@ int say_no() { return errno = EOPNOTSUPP; }
 constexpr std::string_view kImports = "objects to share between processes; create them in each";
 constexpr std::string_view kDmaBuf = "dma-buf; use ordinary memory";
 constexpr std::string_view kDmaHandles = "DMA handles; register memory without one";
+constexpr std::string_view kSteering = "flow steering; address packets to an RC, UC, UD or XRC QP";
 constexpr std::string_view kCounters = "completion counters; use a CQ";
 
 }  // namespace
+
+void add_unsupported_operations(verbs_context& verbs) {
+  verbs.ibv_create_flow = [](auto...) { return lacks_object<ibv_flow>("ibv_create_flow", kSteering); };
+  verbs.create_flow_action_esp = [](auto...) { return lacks_object<ibv_flow_action>("ibv_create_flow_action_esp", kSteering); };
+  verbs.create_counters = [](auto...) { return lacks_object<ibv_counters>("ibv_create_counters", kSteering); };
+  verbs.create_wq = [](auto...) { return lacks_object<ibv_wq>("ibv_create_wq", kSteering); };
+  verbs.create_rwq_ind_table = [](auto...) { return lacks_object<ibv_rwq_ind_table>("ibv_create_rwq_ind_table", kSteering); };
+  verbs.modify_qp_rate_limit = [](auto...) { return lacks("ibv_modify_qp_rate_limit", "packet pacing; send without it"); };
+  verbs.post_srq_ops = [](ibv_srq*, ibv_ops_wr* first, ibv_ops_wr** bad) {
+    if (bad != nullptr) *bad = first;
+    return lacks("ibv_post_srq_ops", "tag matching; use ibv_post_srq_recv");
+  };
+}
 
 VERBENA_EXPORT int ibv_query_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return say_no(); }
 VERBENA_EXPORT int ibv_set_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return say_no(); }

@@ -84,10 +84,10 @@ void CompletionQueue::moderate(std::uint16_t count, Duration period) {
   moderation_period_ = period;
 }
 
-Result<> CompletionQueue::resize(Buffer<Completion>& ring) {
+Result<> CompletionQueue::resize(std::uint32_t entries, Buffer<Completion>& ring) {
   const std::scoped_lock lock{pollers_};
   const std::uint32_t held = staged_tail_ - head_;
-  if (held >= ring.size()) {
+  if (held > entries) {
     return refuse(EINVAL, "CQ {} holds {}, more than its new size; poll it first", number(),
                   counted(held, "completion"));
   }

@@ -57,8 +57,8 @@ class CompletionQueue {
   void arm(bool solicited_only);
   /// Holds an event back until `count` completions have come or `period` has passed.
   void moderate(std::uint16_t count, Duration period);
-  /// Moves the entries into `ring`, which gets the old storage in exchange.
-  Result<> resize(Buffer<Completion>& ring);
+  /// Moves into a ring that was made for `entries`, which gets the old storage in exchange.
+  Result<> resize(std::uint32_t entries, Buffer<Completion>& ring);
   /// Removes the entries of a queue pair, or of a work queue, and frees their slots.
   void purge(Qpn qpn);
   void purge(const Occupancy& queue);

@@ -17,6 +17,7 @@ struct QpParts {
   Domain domain{};
   ibv_qp_cap capacity{};
   bool signal_all = false;
+  bool expects_flushes = false;  ///< Stopping it is how its connection ends, and needs no word.
   CompletionQueue* send_cq = nullptr;
   CompletionQueue* receive_cq = nullptr;
   ReceiveQueue* srq = nullptr;

@@ -30,7 +30,7 @@ inline constexpr auto kRequestTraits = [] {
   constexpr RequestTraits send{.services = all, .sends_data = true, .takes_receive = true};
   std::array<RequestTraits, IBV_WR_ATOMIC_WRITE + 1> rows{};
   rows[IBV_WR_SEND] = rows[IBV_WR_SEND_WITH_IMM] = rows[IBV_WR_SEND_WITH_INV] = send;
-  rows[IBV_WR_SEND_WITH_INV].services = reliable;
+  rows[IBV_WR_SEND_WITH_INV].services = connected;
   rows[IBV_WR_RDMA_WRITE] = rows[IBV_WR_RDMA_WRITE_WITH_IMM] = {
       .services = connected, .completes_as = IBV_WC_RDMA_WRITE, .sends_data = true};
   rows[IBV_WR_RDMA_WRITE_WITH_IMM].takes_receive = true;

@@ -128,6 +128,7 @@ inline constexpr auto kOpcodes = [] {
   };
   offer(Service::rc, 0x00, 0x1F);
   offer(Service::uc, 0x00, 0x0B);
+  offer(Service::uc, 0x16, 0x17);  // Not in the specification, but ibv_post_send(3) promises them.
   offer(Service::ud, 0x04, 0x05);
   offer(Service::xrc, 0x00, 0x1F);
   return table;

@@ -26,7 +26,7 @@ def run_cm_pair(ends, server, client):
     ("ucmatose -p {port} -c 20 -m", "ucmatose -s {address} -p {port} -c 20 -m"),
     ("udaddy", "udaddy -s {address}"),
     ("mckey -m 239.1.1.1", "mckey -m 239.1.1.1 -s"),
-    ("rstream -p {port} -T v -S 70000 -C 20 -I 5", "rstream -s {address} -p {port} -T v -S 70000 -C 20 -I 5"),
+    ("rstream -p {port} -T b -T v -S 70000 -C 20 -I 5", "rstream -s {address} -p {port} -T v -S 70000 -C 20 -I 5"),
     ("rdma_server -p {port}", "rdma_client -s {address} -p {port}"),
     ("ib_write_bw -R -F -n 200 -p {port}", "ib_write_bw -R -F -n 200 -p {port} {address}"),
     ("ib_read_lat -R -F -n 200 -p {port}", "ib_read_lat -R -F -n 200 -p {port} {address}"),

@@ -147,7 +147,7 @@ TEST(Cq, ResizingKeepsItsEntries) {
   for (std::uint64_t id = 0; id < 5; ++id) deliver(pair, id);
   for (int i = 0; i < 5; ++i) pair.b.await();
   for (std::uint64_t id = 0; id < 6; ++id) deliver(pair, id);
-  EXPECT_EQ(ibv_resize_cq(pair.b.cq, 2), EINVAL);
+  EXPECT_EQ(ibv_resize_cq(pair.b.cq, 5), EINVAL);
   ASSERT_EQ(ibv_resize_cq(pair.b.cq, 100), 0);
   EXPECT_GE(pair.b.cq->cqe, 100);
   for (std::uint64_t id = 6; id < 12; ++id) deliver(pair, id);

@@ -18,6 +18,25 @@ TEST(UcService, SendsAndWritesButDoesNotRead) {
   EXPECT_EQ(pair.a.post(IBV_WR_RDMA_READ, {0, 8}), EINVAL);
 }
 
+TEST(UcService, InvalidatesWindowsButSharesNoReceiveQueue) {
+  Pair pair{{.type = IBV_QPT_UC}};
+  ibv_mw* const window = need(ibv_alloc_mw(pair.connect().b.pd, IBV_MW_TYPE_2));
+  ibv_send_wr bind = pair.b.request(IBV_WR_BIND_MW);
+  bind.bind_mw = {window, window->rkey, {pair.b.mr, pair.a.peer.buffer, 8, IBV_ACCESS_REMOTE_WRITE}};
+  ASSERT_EQ(pair.b.run(bind, {}), IBV_WC_SUCCESS);
+  need(pair.b.post_receive({}));
+  ibv_send_wr send = pair.a.request(IBV_WR_SEND_WITH_INV);
+  send.invalidate_rkey = window->rkey;
+  need(pair.a.post(send, {}));
+  EXPECT_EQ(pair.b.await().invalidated_rkey, window->rkey);
+  EXPECT_EQ(ibv_dereg_mr(pair.b.mr), 0);
+
+  ibv_srq_init_attr shared{.attr = {4, 1, 0}};
+  ibv_qp_init_attr_ex recipe = pair.a.qp_recipe();
+  recipe.srq = need(ibv_create_srq(pair.a.pd, &shared));
+  EXPECT_EQ(error_of(ibv_create_qp_ex(pair.a.context, &recipe)), EINVAL);
+}
+
 class Datagrams : public testing::Test, protected Pair {
  protected:
   Datagrams() : Pair{{.type = IBV_QPT_UD}} {
