@@ -65,9 +65,10 @@ Context::Context(ibv_device* device, const Port& port, EventQueue events, os::De
                     .async_fd = events_.fd(),
                     .num_comp_vectors = limits::kCompletionVectors,
                     .abi_compat = __VERBS_ABI_IS_EXTENDED};
-  for (const auto add : {add_query_operations, add_domain_operations, add_memory_operations,
-                         add_device_memory_operations, add_cq_operations, add_srq_operations,
-                         add_xrcd_operations, add_qp_operations, add_posting_operations, add_unsupported_operations}) {
+  for (const auto add :
+       {add_query_operations, add_domain_operations, add_memory_operations,
+        add_device_memory_operations, add_cq_operations, add_srq_operations, add_xrcd_operations,
+        add_qp_operations, add_posting_operations, add_unsupported_operations}) {
     add(verbs_);
   }
 }

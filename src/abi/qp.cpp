@@ -57,7 +57,8 @@ Result<Ingredients> find_ingredients(const Context& device, const ibv_qp_init_at
   if (send_cq == nullptr || (receives && receive_cq == nullptr)) {
     return refuse(EINVAL, "the QP needs send_cq and recv_cq; they may be the same CQ");
   }
-  if (srq != nullptr && wanted.qp_type == IBV_QPT_UC) return refuse(EINVAL, "UC QPs take no SRQ; use RC or UD");
+  if (srq != nullptr && wanted.qp_type == IBV_QPT_UC)
+    return refuse(EINVAL, "UC QPs take no SRQ; use RC or UD");
   if (srq != nullptr && srq->number())
     return refuse(EINVAL, "{} is for XRC; use a basic SRQ", srq->label());
   return Ingredients{pd, nullptr, send_cq, receive_cq, srq};
@@ -101,7 +102,7 @@ std::shared_ptr<SharedQp> assemble(const Context& device, const ibv_qp_init_attr
                    .domain = parts.pd != nullptr ? parts.pd->domain() : Domain{},
                    .capacity = wanted.cap,
                    .signal_all = wanted.sq_sig_all != 0,
-.expects_flushes = ucma::is_in_use(),
+                   .expects_flushes = ucma::is_in_use(),
                    .send_cq = parts.send_cq != nullptr ? &parts.send_cq->queue() : nullptr,
                    .receive_cq = parts.receive_cq != nullptr ? &parts.receive_cq->queue() : nullptr,
                    .srq = parts.srq != nullptr ? &parts.srq->queue() : nullptr,

@@ -94,7 +94,8 @@ ibv_port_attr port_attributes(const Port& port) {
           .active_width = identity::kWidth4x,
           .active_speed = identity::kSpeedEdr,
           .phys_state = port.is_up ? kPhysicalLinkUp : kPhysicalDisabled,
-          .link_layer = is_roce ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
+          .link_layer = static_cast<std::uint8_t>(is_roce ? IBV_LINK_LAYER_ETHERNET
+                                                          : IBV_LINK_LAYER_INFINIBAND),
           .flags = static_cast<std::uint8_t>(is_roce ? IBV_QPF_GRH_REQUIRED : 0)};
 }
 

@@ -29,12 +29,22 @@ constexpr std::string_view kCounters = "completion counters; use a CQ";
 }  // namespace
 
 void add_unsupported_operations(verbs_context& verbs) {
-  verbs.ibv_create_flow = [](auto...) { return lacks_object<ibv_flow>("ibv_create_flow", kSteering); };
-  verbs.create_flow_action_esp = [](auto...) { return lacks_object<ibv_flow_action>("ibv_create_flow_action_esp", kSteering); };
-  verbs.create_counters = [](auto...) { return lacks_object<ibv_counters>("ibv_create_counters", kSteering); };
+  verbs.ibv_create_flow = [](auto...) {
+    return lacks_object<ibv_flow>("ibv_create_flow", kSteering);
+  };
+  verbs.create_flow_action_esp = [](auto...) {
+    return lacks_object<ibv_flow_action>("ibv_create_flow_action_esp", kSteering);
+  };
+  verbs.create_counters = [](auto...) {
+    return lacks_object<ibv_counters>("ibv_create_counters", kSteering);
+  };
   verbs.create_wq = [](auto...) { return lacks_object<ibv_wq>("ibv_create_wq", kSteering); };
-  verbs.create_rwq_ind_table = [](auto...) { return lacks_object<ibv_rwq_ind_table>("ibv_create_rwq_ind_table", kSteering); };
-  verbs.modify_qp_rate_limit = [](auto...) { return lacks("ibv_modify_qp_rate_limit", "packet pacing; send without it"); };
+  verbs.create_rwq_ind_table = [](auto...) {
+    return lacks_object<ibv_rwq_ind_table>("ibv_create_rwq_ind_table", kSteering);
+  };
+  verbs.modify_qp_rate_limit = [](auto...) {
+    return lacks("ibv_modify_qp_rate_limit", "packet pacing; send without it");
+  };
   verbs.post_srq_ops = [](ibv_srq*, ibv_ops_wr* first, ibv_ops_wr** bad) {
     if (bad != nullptr) *bad = first;
     return lacks("ibv_post_srq_ops", "tag matching; use ibv_post_srq_recv");

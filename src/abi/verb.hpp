@@ -51,8 +51,8 @@ auto pointer_verb(std::string_view verb, Body&& body) -> typename decltype(body(
 }
 
 inline Result<> not_null(const auto*... arguments) {
-  if (((arguments == nullptr) || ...))
-    return refuse(EINVAL, "an argument is NULL that must not be");
+  const bool are_all_there = (... && (arguments != nullptr));
+  if (!are_all_there) return refuse(EINVAL, "an argument is NULL that must not be");
   return {};
 }
 

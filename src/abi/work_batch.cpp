@@ -174,13 +174,12 @@ void WorkBatch::set_inline(std::span<const ibv_data_buf> buffers) {
 
 int WorkBatch::complete() {
   ibv_send_wr* list = nullptr;
-  for (auto draft = drafts_.rbegin(); draft != drafts_.rend(); ++draft) {
-    draft->request.next = std::exchange(list, &draft->request);
-    list->sg_list = sges_.data() + draft->first_sge;
-    if (!draft->inline_offset) continue;
-    list->send_flags |= IBV_SEND_INLINE;
-    list->sg_list->addr =
-        reinterpret_cast<std::uintptr_t>(inline_data_.data() + *draft->inline_offset);
+  for (ibv_send_wr** link = &list; auto& [request, first_sge, inline_offset] : drafts_) {
+    *std::exchange(link, &request.next) = &request;
+    request.sg_list = sges_.data() + first_sge;
+    if (!inline_offset) continue;
+    request.send_flags |= IBV_SEND_INLINE;
+    request.sg_list->addr = reinterpret_cast<std::uintptr_t>(inline_data_.data() + *inline_offset);
   }
   const Result<> result =
       about(qp_, verdict_ ? post_sends(qp_, list, Posting::all_or_none) : verdict_);

@@ -90,8 +90,8 @@ void Connection::enter_time_wait(Instant now) {
   deadline_ = now + kTimeWait;
 }
 
-void Connection::raise(Event::Kind kind, std::optional<Message> cause) {
-  if (!is_released_) outbox_.events.push_back({handle_, kind, std::move(cause)});
+void Connection::raise(Event::Kind kind, const std::optional<Message>& cause) {
+  if (!is_released_) outbox_.events.push_back({handle_, kind, cause});
 }
 
 // What the owner does

@@ -102,7 +102,7 @@ class Connection {
   void send_last(Instant now, const wire::Mad& mad);
   void rest_in(State state);
   void enter_time_wait(Instant now);
-  void raise(Event::Kind kind, std::optional<Message> cause = std::nullopt);
+  void raise(Event::Kind kind, const std::optional<Message>& cause = std::nullopt);
 
   void handle_repeat(const wire::Mad& repeat);
   void handle_reply(Instant now, const Message& message);

@@ -1,6 +1,7 @@
 #include "daemon/daemon.hpp"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
@@ -58,11 +59,14 @@ class Daemon {
 
   void run() {
     Instant leaves_at = kNever;
+    bool was_busy = false;  // A burst of connections leaves much memory behind in time-wait.
     while (!is_stopping_ && os::now() < leaves_at) {
       const bool is_needed = !connections_.empty() || !tree_readers_.empty();
       leaves_at = is_needed ? kNever : std::min(leaves_at, os::now() + kLinger);
       loop_.run_once(std::min(leaves_at, switchboard_.next_deadline()));
       switchboard_.settle();
+      if (std::exchange(was_busy, switchboard_.next_deadline() != kNever) && !was_busy)
+        malloc_trim(0);
       if (!connections_.empty()) leaves_at = kNever;
     }
   }

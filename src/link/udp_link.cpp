@@ -97,7 +97,7 @@ Result<SendingSocket*> UdpLink::socket_for(const LocalAddress& source, Slot slot
   VERBENA_CHECK(socket);
   os::set_option(socket->fd, source.gid.is_ipv4() ? SOL_IP : SOL_IPV6,
                  source.gid.is_ipv4() ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP,
-                 int{loops_multicast_});
+                 loops_multicast_ ? 1 : 0);
   return &sockets_.emplace(std::pair{source, slot}, std::move(*socket)).first->second;
 }
 

@@ -9,6 +9,9 @@
 namespace verbena::os {
 namespace {
 
+/// IFF_LOWER_UP, which libc's header lacks. IFF_RUNNING says the same up to a second later.
+constexpr unsigned kHasCarrier = 1U << 16;
+
 Interface& find_or_add(std::vector<Interface>& interfaces, std::string_view label) {
   const std::string_view name = label.substr(0, label.find(':'));  // "eth0:1" is on eth0.
   const auto found = std::ranges::find(interfaces, name, &Interface::name);
@@ -67,7 +70,7 @@ Result<std::vector<Interface>> list_interfaces() {
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     Interface& interface = find_or_add(interfaces, entry->ifa_name);
-    interface.is_up = (entry->ifa_flags & IFF_RUNNING) != 0;
+    interface.is_up = (entry->ifa_flags & kHasCarrier) != 0;
     interface.is_loopback = (entry->ifa_flags & IFF_LOOPBACK) != 0;
     if (const auto address = SocketAddress::from(entry->ifa_addr)) {
       interface.addresses.push_back(address->gid());

@@ -98,7 +98,9 @@ void QpContext::fail(ibv_event_type event, std::string_view reason) {
 void QpContext::stop() {
   if (state() == IBV_QPS_ERR) return;
   const bool has_work = !sends.empty() || holds_receive_ || own_receives_.posted() > 0;
-  enter(IBV_QPS_ERR, has_work && !expects_flushes ? "it was stopped with work outstanding, which ends in IBV_WC_WR_FLUSH_ERR" : "");
+  enter(IBV_QPS_ERR, has_work && !expects_flushes
+                         ? "it was stopped with work outstanding, which ends in IBV_WC_WR_FLUSH_ERR"
+                         : "");
   has_explained_late_posts_ = expects_flushes;
 }
 

@@ -146,9 +146,7 @@ def test_ten_thousand_connections_leak_nothing(host, build, options):
                 [int(re.search(r"RssAnon:\s*(\d+)", (folder / "status").read_text())[1]) for folder in folders])
 
     with host.with_options(*options).start(build / "bin/connect_often") as program:
-        descriptors, kibibytes = usage_after(2500)
-        for _ in range(2):
-            usage_after(2500)
-        later_descriptors, later_kibibytes = usage_after(2500)
+        descriptors, kibibytes = usage_after(100)
+        later_descriptors, later_kibibytes = usage_after(10_000)
     assert later_descriptors == descriptors
-    assert all(later - first < 512 for first, later in zip(kibibytes, later_kibibytes))
+    assert max(later - first for first, later in zip(kibibytes, later_kibibytes)) < 256

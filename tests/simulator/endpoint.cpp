@@ -50,7 +50,7 @@ Endpoint::~Endpoint() {
   cq.retire();
 }
 
-ibv_ah_attr Endpoint::path_to(const Endpoint& peer, std::uint8_t gid_index) const {
+ibv_ah_attr Endpoint::path_to(const Endpoint& peer, std::uint8_t gid_index) {
   ibv_ah_attr path{.grh = {.sgid_index = gid_index}, .is_global = 1, .port_num = Port::kNumber};
   std::ranges::copy(peer.host.port.gids[gid_index].gid.bytes, path.grh.dgid.raw);
   return path;

@@ -32,7 +32,7 @@ class Endpoint final : EventTarget {
   /// Takes it from RESET to RTS. `alter` may change the attributes first.
   void connect(const Endpoint& peer, const std::function<void(ibv_qp_attr&)>& alter = {});
   Result<> modify(const ibv_qp_attr& change, unsigned mask);
-  ibv_ah_attr path_to(const Endpoint& peer, std::uint8_t gid_index = 0) const;
+  static ibv_ah_attr path_to(const Endpoint& peer, std::uint8_t gid_index = 0);
 
   ibv_sge sge(Range range) const;
   /// A signaled request, from or to `remote_offset` in the peer's buffer. It has no buffers yet.

@@ -74,8 +74,8 @@ void arm(Pair& net) {
 
 TEST(Migration, ADeadPathMovesBothEndsToTheAlternateOne) {
   Pair net;
-  load_alternate_path(net.connect().a, net.a.path_to(net.b, 1));
-  load_alternate_path(net.b, net.b.path_to(net.a, 1));
+  load_alternate_path(net.connect().a, Endpoint::path_to(net.b, 1));
+  load_alternate_path(net.b, Endpoint::path_to(net.a, 1));
   arm(net);
   net.drops = [&](const Sighting& packet) {
     return packet.destination == net.b.host.port.gids[0].gid;
@@ -94,8 +94,8 @@ TEST(Migration, ADeadPathMovesBothEndsToTheAlternateOne) {
 
 TEST(Migration, APeerThatComesAlongAnotherPathIsRefused) {
   Pair net;
-  load_alternate_path(net.connect().a, net.a.path_to(net.b, 1));
-  load_alternate_path(net.b, net.b.path_to(net.a, 0));
+  load_alternate_path(net.connect().a, Endpoint::path_to(net.b, 1));
+  load_alternate_path(net.b, Endpoint::path_to(net.a, 0));
   arm(net);
   ASSERT_TRUE(net.a.modify({.path_mig_state = IBV_MIG_MIGRATED}, IBV_QP_PATH_MIG_STATE));
   net.a.post(IBV_WR_RDMA_WRITE, {0, 8});

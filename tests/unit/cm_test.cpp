@@ -127,8 +127,9 @@ class Managers {
       ++sent[message.mad.kind()];
       if (drops(message.mad.kind()) || strikes(random_)) continue;
       for (int copies = strikes(random_) ? 2 : 1; copies > 0; --copies) {
-        in_flight_.emplace(now + 1ms + (strikes(random_) ? 1ms * static_cast<int>(random_() % 200) : 0ms),
-                           std::pair{&to, message});
+        in_flight_.emplace(
+            now + 1ms + (strikes(random_) ? 1ms * static_cast<int>(random_() % 200) : 0ms),
+            std::pair{&to, message});
       }
     }
     for (const Event& event : std::exchange(from.agent.outbox.events, {})) {

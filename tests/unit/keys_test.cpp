@@ -39,7 +39,8 @@ TEST(AddressSpace, BothWaysOfCheckingFindEveryKindOfBadPage) {
   ASSERT_EQ(ftruncate(file.get(), 1), 0);
   mprotect(pages + page, page, PROT_READ);
   mprotect(pages + 2 * page, page, PROT_NONE);
-  mmap(pages + 4 * page, 2 * page, PROT_READ, MAP_SHARED | MAP_FIXED, file.get(), 0);
+  ASSERT_NE(mmap(pages + 4 * page, 2 * page, PROT_READ, MAP_SHARED | MAP_FIXED, file.get(), 0),
+            MAP_FAILED);
   munmap(pages + 3 * page, page);
 
   const auto start = reinterpret_cast<std::uintptr_t>(pages);

@@ -141,8 +141,9 @@ std::span<std::uint8_t> map_repeating(std::size_t period) {
   const int file = memfd_create("repeating", 0);
   need(ftruncate(file, static_cast<off_t>(period)));
   for (std::size_t at = 0; at < kWhole; at += period) {
-    mmap(start + at, std::min(period, kWhole - at), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-         file, 0);
+    EXPECT_NE(mmap(start + at, std::min(period, kWhole - at), PROT_READ | PROT_WRITE,
+                   MAP_SHARED | MAP_FIXED, file, 0),
+              MAP_FAILED);
   }
   close(file);
   return {start, kWhole};

@@ -22,7 +22,8 @@ TEST(UcService, InvalidatesWindowsButSharesNoReceiveQueue) {
   Pair pair{{.type = IBV_QPT_UC}};
   ibv_mw* const window = need(ibv_alloc_mw(pair.connect().b.pd, IBV_MW_TYPE_2));
   ibv_send_wr bind = pair.b.request(IBV_WR_BIND_MW);
-  bind.bind_mw = {window, window->rkey, {pair.b.mr, pair.a.peer.buffer, 8, IBV_ACCESS_REMOTE_WRITE}};
+  bind.bind_mw = {
+      window, window->rkey, {pair.b.mr, pair.a.peer.buffer, 8, IBV_ACCESS_REMOTE_WRITE}};
   ASSERT_EQ(pair.b.run(bind, {}), IBV_WC_SUCCESS);
   need(pair.b.post_receive({}));
   ibv_send_wr send = pair.a.request(IBV_WR_SEND_WITH_INV);

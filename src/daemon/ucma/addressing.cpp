@@ -39,6 +39,14 @@ Result<Gid> choose_source(Ports ports, const Gid& destination) {
 
 }  // namespace
 
+bool is_wildcard(Ports ports, const cm::Endpoint& endpoint) {
+  const auto has_it = [&](const Port& port) {
+    return port.kind == LinkKind::ib || port.find_gid(endpoint.address) != nullptr;
+  };
+  return endpoint.is_any() ||
+         (endpoint.address.is_loopback() && std::ranges::none_of(ports, has_it));
+}
+
 Result<Binding> find_device(Ports ports, const Gid& address) {
   for (const Port& port : ports) {
     if (port.find_gid(address) != nullptr) return from(port, address);

@@ -7,6 +7,10 @@ namespace verbena::ucma {
 
 using Ports = std::span<const Port>;
 
+/// Whether binding to an address leaves an id without a device. The kernel says so of every
+/// loopback address too; here that holds for those that are no device's own.
+bool is_wildcard(Ports ports, const cm::Endpoint& endpoint);
+
 /// The device that has one of this machine's addresses, with the source of its path filled in.
 /// As in the kernel, a loopback address that no device has stands for the first device.
 Result<Binding> find_device(Ports ports, const Gid& address);

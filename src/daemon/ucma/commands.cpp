@@ -138,7 +138,7 @@ class Command {
 
   Result<> create(const rdma_ucm_create_id& wanted) {
     VERBENA_TRY(transport, transport_for(wanted));
-    VERBENA_TRY(id, switchboard_.create(session_, channel_, wanted.uid, wanted.ps, transport));
+    VERBENA_TRY(id, create_identifier(session_, channel_, wanted.uid, wanted.ps, transport));
     return respond(rdma_ucm_create_id_resp{id->handle});
   }
 
@@ -180,6 +180,7 @@ class Command {
     return respond(rdma_ucm_migrate_resp{id->events_reported});
   }
 
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): on_id() takes members.
   Result<> set_option(Identifier& id, const rdma_ucm_set_option& wanted) {
     const auto byte = static_cast<std::uint8_t>(wanted.optval);  // The library has read the value.
     const bool is_on = wanted.optval != 0;
@@ -216,17 +217,25 @@ class Command {
 
   Result<> bind_to(Identifier& id, const cm::Endpoint& source) {
     VERBENA_CHECK(expect_state(id, State::idle, "it is bound already"));
-    VERBENA_TRY(device, source.is_any() ? Binding{} : find_device(session_.ports, source.address));
+    VERBENA_TRY(device, is_wildcard(session_.ports, source)
+                            ? Binding{}
+                            : find_device(session_.ports, source.address));
     id.source = source;
-    VERBENA_CHECK(switchboard_.ports.claim(id));
     id.device = device;
+    if (auto claimed = switchboard_.ports.claim(id); !claimed) {
+      id.device = {};
+      return claimed;
+    }
     id.state = State::bound;
     return {};
   }
 
   Result<> bind(Identifier& id, const rdma_ucm_bind_ip& wanted) {
     VERBENA_TRY(source, read_address(&wanted.addr));
-    return bind_to(id, source);
+    Result<> bound = bind_to(id, source);
+    // Libraries bind to each address in turn, with no port, to learn which of them have a device.
+    if (!bound && bound.error().code == ENODEV && source.port == 0) bound.error().reason.clear();
+    return bound;
   }
 
   Result<> resolve_address(Identifier& id, const rdma_ucm_resolve_ip& wanted) {

@@ -22,7 +22,7 @@ Result<> PortTable::check(const Identifier& id, bool may_reuse) const {
         id.source.address.is_ipv4() != other->source.address.is_ipv4()) {
       continue;
     }
-    const bool is_wildcard = id.source.is_any() || other->source.is_any();
+    const bool is_wildcard = id.device.port == nullptr || other->device.port == nullptr;
     if (!is_wildcard && id.source.address != other->source.address) continue;
     return refuse(
         is_wildcard ? EADDRNOTAVAIL : EADDRINUSE,

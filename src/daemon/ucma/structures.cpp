@@ -136,18 +136,18 @@ rdma_ucm_ud_param show_datagram_terms(const cm::Terms& terms, const Port& port,
 }
 
 rdma_ucm_query_route_resp describe_route(const Identifier& id) {
-  using State = Identifier::State;
+  using enum Identifier::State;
   rdma_ucm_query_route_resp route{.ibdev_index = UINT32_MAX};
-  if (id.state == State::idle) return route;
+  if (id.state == idle) return route;
   route.src_addr = socket_address(id.source, id.device);
-  if (id.state != State::bound && id.state != State::listening)
+  if (id.state != bound && id.state != listening)
     route.dst_addr = socket_address(id.destination, id.device);
   if (id.device.port == nullptr) return route;
 
   const Envelope& path = id.device.path;
   route.node_guid = big_endian(id.device.port->guid);
   route.port_num = Port::kNumber;
-  route.num_paths = id.state == State::routed || id.state == State::connecting ? 1 : 0;
+  route.num_paths = id.state == routed || id.state == connecting ? 1 : 0;
   route.ib_route[0] = {.dlid = big_endian(path.destination_lid),
                        .slid = big_endian(path.source_lid),
                        .flow_label = big_endian(path.flow_label),

@@ -111,8 +111,8 @@ PendingEvent event_for(Identifier& id, EventType type, int status, std::string e
 
 Switchboard::Switchboard(WirePorts& wire) : wire_{wire}, agent_{os::random_number()} {}
 
-Result<Identifier*> Switchboard::create(Session& session, Channel& channel, std::uint64_t uid,
-                                        std::uint16_t port_space, Transport transport) {
+Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
+                                      std::uint16_t port_space, Transport transport) {
   const auto handle = session.numbers.take();
   if (!handle)
     return refuse(ENOMEM, "a process can have {} ids; destroy some", SmallNumbers::kCount);
@@ -220,8 +220,8 @@ tl::expected<void, Switchboard::Refused> Switchboard::offer_to_listener(
     if (!is_lookup && (proposal->mtu < IBV_MTU_256 || proposal->mtu > device->port->mtu))
       return refused(wire::reject::kInvalidMtu);
     if (listener->backlog_left == 0) return refused(wire::reject::kConsumer);
-    const auto created =
-        create(listener->session, *listener->channel, 0, listener->port_space, listener->transport);
+    const auto created = create_identifier(listener->session, *listener->channel, 0,
+                                           listener->port_space, listener->transport);
     if (!created) return refused(wire::reject::kConsumer);
 
     Identifier& id = **created;

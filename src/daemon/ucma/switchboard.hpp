@@ -13,8 +13,6 @@ class Switchboard {
 
   PortTable ports;
 
-  Result<Identifier*> create(Session& session, Channel& channel, std::uint64_t uid,
-                             std::uint16_t port_space, cm::Transport transport);
   /// Also destroys the ids of connect requests that a listener's program has not seen.
   void destroy(Identifier& id);
 
@@ -45,6 +43,9 @@ class Switchboard {
   /// Ports kept open for ids that have gone, until their peers have been told.
   std::map<cm::Handle, std::vector<WirePorts::Lease>> farewells_;
 };
+
+Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
+                                      std::uint16_t port_space, cm::Transport transport);
 
 /// An event about an id. `status` is a negative errno, or a reason of the protocol's.
 PendingEvent event_for(Identifier& id, EventType type, int status = 0,
