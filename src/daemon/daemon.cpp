@@ -65,8 +65,7 @@ class Daemon {
       leaves_at = is_needed ? kNever : std::min(leaves_at, os::now() + kLinger);
       loop_.run_once(std::min(leaves_at, switchboard_.next_deadline()));
       switchboard_.settle();
-      if (std::exchange(was_busy, switchboard_.next_deadline() != kNever) && !was_busy)
-        malloc_trim(0);
+      if (std::exchange(was_busy, switchboard_.has_connections()) && !was_busy) malloc_trim(0);
       if (!connections_.empty()) leaves_at = kNever;
     }
   }

@@ -46,6 +46,19 @@ constexpr Report report_for(Rejection::Kind kind) {
 
 }  // namespace
 
+Responder::Responder(QpContext& qp) : qp_{qp}, expected_{qp.attributes.rq_psn}, assembler_{qp} {
+  fit_read_depth();
+}
+
+/// The depth can grow later, in SQD.
+void Responder::fit_read_depth() {
+  if (answers_.size() >= qp_.attributes.max_dest_rd_atomic) return;
+  std::vector<Answer> larger(std::bit_ceil<std::size_t>(qp_.attributes.max_dest_rd_atomic));
+  for (std::uint64_t index = oldest_answer(); index < next_answer_; ++index)
+    larger[index & (larger.size() - 1)] = answer_at(index);
+  answers_ = std::move(larger);
+}
+
 // Requests
 
 void Responder::handle_request(const wire::Packet& packet) {
@@ -103,7 +116,8 @@ Verdict<> Responder::execute_answered(const wire::Packet& packet) {
     VERBENA_CHECK(run_atomic(packet, answer));
   }
 
-  Answer& place = answers_[next_answer_++ % answers_.size()];
+  fit_read_depth();
+  Answer& place = answer_at(next_answer_++);
   set_pending(place, false);
   place = answer;
   set_pending(place, true);
@@ -173,7 +187,8 @@ void Responder::handle_duplicate(const wire::Packet& packet) {
     return;
   }
   // One that is too old to be remembered was answered long ago, and is left at that.
-  for (Answer& answer : answers_) {
+  for (std::uint64_t index = oldest_answer(); index < next_answer_; ++index) {
+    Answer& answer = answer_at(index);
     const auto skipped = static_cast<std::uint32_t>(header.psn.ahead_of(answer.first));
     if (answer.operation != operation || skipped >= answer.packets) continue;
     if (operation == Operation::read) {
@@ -182,6 +197,7 @@ void Responder::handle_duplicate(const wire::Packet& packet) {
     }
     answer.resumed_at = header.psn;
     answer.sent = 0;
+    first_pending_ = std::min(first_pending_, index);
     return set_pending(answer, true);
   }
 }
@@ -198,9 +214,9 @@ void Responder::set_pending(Answer& answer, bool is_pending) {
 }
 
 Responder::Answer& Responder::oldest_pending() {
-  std::uint32_t index = next_answer_;
-  while (!answers_[index % answers_.size()].is_pending) ++index;
-  return answers_[index % answers_.size()];
+  first_pending_ = std::max(first_pending_, oldest_answer());
+  while (!answer_at(first_pending_).is_pending) ++first_pending_;
+  return answer_at(first_pending_);
 }
 
 Receiver::Owes Responder::owes() const {

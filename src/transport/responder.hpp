@@ -1,7 +1,7 @@
 #pragma once
 
-#include <array>
 #include <optional>
+#include <vector>
 
 #include "transport/assembler.hpp"
 
@@ -13,7 +13,7 @@ namespace verbena {
 /// can always take another packet, however congested the way back is.
 class Responder final : public Receiver {
  public:
-  explicit Responder(QpContext& qp) : qp_{qp}, expected_{qp.attributes.rq_psn}, assembler_{qp} {}
+  explicit Responder(QpContext& qp);
 
   void handle_request(const wire::Packet& packet) override;
   Owes owes() const override;
@@ -42,6 +42,11 @@ class Responder final : public Receiver {
   Verdict<> run_atomic(const wire::Packet& packet, Answer& answer);
   void reject(Rejection rejection);
 
+  Answer& answer_at(std::uint64_t index) { return answers_[index & (answers_.size() - 1)]; }
+  std::uint64_t oldest_answer() const {
+    return next_answer_ - std::min<std::uint64_t>(next_answer_, answers_.size());
+  }
+  void fit_read_depth();
   void set_pending(Answer& answer, bool is_pending);
   Answer& oldest_pending();
   void make_answer(Answer& answer, const Carrier& carrier, wire::OutPacket& out);
@@ -59,8 +64,10 @@ class Responder final : public Receiver {
   bool is_nak_outstanding_ = false;
   std::optional<Rejection> fatal_;  ///< Its NAK goes after the answers to earlier requests.
 
-  std::array<Answer, limits::kReadDepth> answers_;
-  std::uint32_t next_answer_ = 0;
+  /// The latest answers, as a ring with running indexes. Its size is a power of two.
+  std::vector<Answer> answers_;
+  std::uint64_t next_answer_ = 0;
+  std::uint64_t first_pending_ = 0;  ///< None before this one is pending.
   std::uint32_t pending_answers_ = 0;
   std::uint32_t fresh_answers_ = 0;
 };

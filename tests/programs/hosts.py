@@ -202,5 +202,5 @@ def linked_namespaces():
             end.plain("ip", "address", "add", f"2001:db8::{number}/64", "dev", "cable", "nodad")
             end.plain("ip", "link", "set", "cable", "up")
         for end in (first, second):
-            wait_until(lambda end=end: "fe80::" in end.plain("ip", "address", "show", "cable", "-tentative"), "it is up")
+            wait_until(lambda end=end: "fe80::" in end.plain("ip", "address", "show", "cable", "-tentative"), "it's up")
         yield first, second

@@ -88,7 +88,8 @@ def test_libfabric_runs_with_no_warning(ends, endpoint):
 
 
 def test_libfabric_runs_on_a_machine_with_only_loopback(isolated):
-    run_cm_pair((isolated, isolated), "fi_pingpong -p verbs -e msg -I 10", "fi_pingpong -p verbs -e msg -I 10 {address}")
+    pingpong = "fi_pingpong -p verbs -e msg -I 10"
+    run_cm_pair((isolated, isolated), pingpong, pingpong + " {address}")
 
 
 @pytest.mark.parametrize("options", [[], ["--wire"]], ids=["both links", "wire"])

@@ -8,15 +8,21 @@ from pathlib import Path
 
 from hosts import hold_device, wait_until
 
-HOLD = "import ctypes, sys; v = ctypes.CDLL('libibverbs.so.1'); " \
-       "v.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p); sys.stdin.readline(); " \
-       "print(v.ibv_open_device(ctypes.c_void_p(v.ibv_get_device_list(None)[0])) != 0, flush=True); sys.stdin.read()"
+HOLD = """
+import ctypes, sys
+verbs = ctypes.CDLL("libibverbs.so.1")
+verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+sys.stdin.readline()
+print(verbs.ibv_open_device(ctypes.c_void_p(verbs.ibv_get_device_list(None)[0])) != 0, flush=True)
+sys.stdin.read()
+"""
 
 
 def test_fifty_programs_that_start_at_once_share_one_daemon_which_then_leaves(host, tmp_path):
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with contextlib.ExitStack() as stack:
-        programs = [stack.enter_context(host.start("/usr/bin/python3", "-Sc", HOLD, env=environment)) for _ in range(50)]
+        programs = [stack.enter_context(host.start("/usr/bin/python3", "-Sc", HOLD, env=environment))
+                    for _ in range(50)]
         for program in programs:
             print(file=program.popen.stdin, flush=True)
         assert [program.popen.stdout.readline() for program in programs] == ["True\n"] * 50

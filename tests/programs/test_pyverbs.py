@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SHIPPED = Path("/usr/share/doc/rdma-core/tests")
-VENDORS = ("mlx5", "efa", "cuda")
+VENDORS = "mlx5|efa|cuda"
 LEAST_PASSES = 138
 
 # docs/support.md has the same list.
@@ -19,17 +19,18 @@ def suite(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rdma-core") / "tests"
     folder.mkdir()
     for file in SHIPPED.glob("*.py*"):
-        content = file.read_bytes()
-        (folder / file.name.removesuffix(".gz")).write_bytes(gzip.decompress(content) if file.suffix == ".gz" else content)
+        content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        (folder / file.name.removesuffix(".gz")).write_bytes(content)
     return folder
 
 
 @pytest.mark.parametrize("link", [[], ["--wire"]], ids=["local", "wire"])
 def test_none_fails_and_enough_pass(host, suite, link):
-    modules = [f"tests.{file.stem}" for file in suite.glob("test_*.py") if not any(name in file.name for name in VENDORS)]
+    modules = [f"tests.{file.stem}" for file in suite.glob("test_*.py") if not re.search(VENDORS, file.name)]
     runner = host.with_options("--expect-traffic", "--quiet", *link)
     report = runner.run("/usr/bin/python3", suite / "run_tests.py", "-v", *modules, cwd=suite.parent).check().err
     ran = int(re.search(r"^Ran (\d+) tests", report, re.MULTILINE)[1])
     skips = re.findall(r"\.\.\. skipped (.*)", report)
     assert [reason for reason in skips if not re.search(REASONS_TO_SKIP, reason)] == []
+    print(ran - len(skips), "of", ran, "passed")
     assert ran - len(skips) >= LEAST_PASSES

@@ -74,10 +74,10 @@ def test_datagrams_that_are_not_packets_are_counted(host):
         first_slot = BTH(opcode=4, dqpn=0x010005, icrc=0)
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
             sender.bind(("127.0.0.1", 0))
-            headers = IP(src="127.0.0.1", dst="127.0.0.1", id=77, flags="DF") / UDP(sport=sender.getsockname()[1], dport=4791)
+            headers = IP(src="127.0.0.1", dst="127.0.0.1", id=77, flags="DF")
+            headers /= UDP(sport=sender.getsockname()[1], dport=4791)
             for packet in (first_slot, BTH(opcode=4, dqpn=0x010005), BTH(opcode=0xFF, dqpn=0x010005)):
                 sender.sendto(bytes(headers / packet)[28:], ("127.0.0.1", 4791))
-        wait_until(lambda: all(line.split()[1] == "0" for line in host.plain("ss", "-Haun", "sport = :4791").splitlines()),
-                   "they are read")
+        wait_until(lambda: set(host.plain("ss", "-Haun", "sport = :4791").split()[1::5]) == {"0"}, "they are read")
         counters = holder.finish().counters
     assert [counters[f"dropped_{why}"] for why in ("bad_icrc", "unknown_qp", "malformed")] == [1, 1, 1]

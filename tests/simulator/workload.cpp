@@ -205,7 +205,7 @@ Connection pick_connection(Random& random) {
           .first_psn = one_of(
               random, {between(random, 0, kMax24Bits), kMax24Bits - between(random, 0, 200)}),
           .min_rnr_timer = static_cast<std::uint8_t>(between(random, 1, 14)),
-          .read_depth = one_of<std::uint8_t>(random, {1, 2, 16}),
+          .read_depth = one_of<std::uint8_t>(random, {1, 2, 16, 100}),
           .queue_depth = one_of(random, {1U, 5U, 64U}),
           .buffer_size = kBufferSize};
 }

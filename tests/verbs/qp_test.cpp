@@ -37,7 +37,7 @@ TEST(QpStates, ARefusedChangeAltersNothing) {
   const auto as_it_is = [](ibv_qp_attr&) {};
   EXPECT_EQ(change(kMask & ~IBV_QP_MIN_RNR_TIMER, as_it_is), EINVAL);
   EXPECT_EQ(change(kMask | IBV_QP_SQ_PSN, as_it_is), EINVAL);
-  EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.max_dest_rd_atomic = 17; }), EINVAL);
+  EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.max_dest_rd_atomic = 129; }), EINVAL);
   EXPECT_EQ(change(kMask, [](ibv_qp_attr& wanted) { wanted.ah_attr.port_num = 0; }), EINVAL);
   EXPECT_EQ(change(kMask,
                    [](ibv_qp_attr& wanted) { wanted.ah_attr.dlid = wanted.ah_attr.is_global = 0; }),

@@ -19,6 +19,13 @@ VERBENA_EXPORT ssize_t write(int fd, const void* bytes, size_t size) {
   return ucma::is_channel(fd) ? ucma::write_command(fd, bytes, size) : NEXT(write)(fd, bytes, size);
 }
 
+/// So that looking up the real write, which a signal handler must not do, is over before main.
+[[gnu::constructor]] static void find_write_early() {
+  const int error_before = errno;
+  [[maybe_unused]] const ssize_t refused = write(-1, nullptr, 0);
+  errno = error_before;
+}
+
 VERBENA_EXPORT int fstat(int fd, struct stat* out) {
   const int status = NEXT(fstat)(fd, out);
   if (status == 0 && ucma::is_channel(fd)) out->st_mode = S_IFCHR | DEFFILEMODE;

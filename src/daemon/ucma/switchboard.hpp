@@ -26,6 +26,7 @@ class Switchboard {
   void handle(const cm::Message& message);
   /// Runs the timers, and carries messages and events until none is left. Call after anything else.
   void settle();
+  bool has_connections() const { return agent_.size() > 0; }
   Instant next_deadline() const { return agent_.next_deadline(); }
 
  private:
