@@ -20,6 +20,10 @@ constexpr unsigned kMaxSendsOnceReleased = 4;
 /// Longer than the longest wait, so that a repeat of a lost last word finds it here.
 constexpr Duration kTimeWait = 3s;
 
+/// How long the reply to a disconnect request waits for the owner to stop its queue pair. Linux
+/// waits for ever, and leaves the other end to time out.
+constexpr Duration kDisconnectGrace = 500ms;
+
 constexpr std::uint8_t kServiceTimeout = 24;  // What Linux asks for: 69 s.
 
 }  // namespace
@@ -245,9 +249,10 @@ void Connection::handle_disconnect_request(Instant now, const Message& message) 
 
   was_connected_ = true;
   raise(Event::Kind::disconnected, message);
-  // As in Linux, the reply waits for the owner, unless the two requests have crossed.
-  if (state_ == State::disconnect_sent) return send_last(now, compose(Kind::disconnect_reply));
-  rest_in(State::disconnect_received);
+  const bool have_crossed = state_ == State::disconnect_sent;
+  if (have_crossed) return send_last(now, compose(Kind::disconnect_reply));
+  state_ = State::disconnect_received;
+  deadline_ = now + kDisconnectGrace;
 }
 
 void Connection::handle_timeout(Instant now) {
@@ -255,6 +260,7 @@ void Connection::handle_timeout(Instant now) {
     if (was_connected_) raise(Event::Kind::time_wait_over);
     return rest_in(State::closed);
   }
+  if (state_ == State::disconnect_received) return send_last(now, compose(Kind::disconnect_reply));
   if (sends_ < (is_released_ ? kMaxSendsOnceReleased : kMaxSends)) {
     deadline_ = now + std::min(kFirstWait * (1 << sends_++), kLongestWait);
     return send(*last_sent_);

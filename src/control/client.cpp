@@ -111,11 +111,18 @@ Result<MailboxAccess> Client::find_process(Slot slot) {
 }
 
 Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
-  return call({.ask = Ask::borrow_socket, .number = address.interface, .address = address.gid})
-      .map([](Answer answer) {
-        answer.descriptors.resize(1);
-        return std::move(answer.descriptors[0]);
-      });
+  const Request request{
+      .ask = Ask::borrow_socket, .number = address.interface, .address = address.gid};
+  auto answer = call(request);
+  // The last job's daemon may still be closing the port, or telling a peer of that job's end.
+  for (Duration pause = 1ms; !answer && answer.error().code == EADDRINUSE && pause < 1s;
+       pause *= 2) {
+    std::this_thread::sleep_for(pause);
+    answer = call(request);
+  }
+  VERBENA_CHECK(answer);
+  answer->descriptors.resize(1);
+  return std::move(answer->descriptors[0]);
 }
 
 Result<> Client::enlist(std::string_view set, Condition condition) {

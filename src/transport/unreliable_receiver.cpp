@@ -60,7 +60,7 @@ void DatagramReceiver::handle_request(const wire::Packet& packet) {
   ibv_wc wc = receive_completion(qp_, packet, size);
   if (packet.envelope->is_global()) wc.wc_flags |= IBV_WC_GRH;
   if (qp_.port.kind == LinkKind::roce) {
-    wc.sl = packet.envelope->source.is_ipv4() ? kRoceOverIpv4 : kRoceOverIpv6;
+    wc.sl = packet.envelope->destination.is_ipv4() ? kRoceOverIpv4 : kRoceOverIpv6;
   }
   qp_.complete_receive(wc, header.solicited);
 }

@@ -71,7 +71,7 @@ DatagramPrefix datagram_prefix(const Envelope& envelope, std::size_t transport_s
   DatagramPrefix prefix{};
   const bool is_roce = envelope.source_lid == 0;
   const std::size_t size = (is_roce ? kUdpHeaderSize : 0) + transport_size + kIcrcSize;
-  if (is_roce && envelope.source.is_ipv4()) {
+  if (is_roce && envelope.destination.is_ipv4()) {
     const MutableBytes header = MutableBytes{prefix}.last(kIpv4HeaderSize);
     encode_ipv4(envelope, 0, size, header);
     Writer{header.subspan(kIpv4ChecksumAt)}.put<uint16_t>(ipv4_checksum(header));

@@ -236,6 +236,16 @@ TEST(CmProtocol, AnOwnerThatLeavesIsHeardOfAtEveryStep) {
   EXPECT_EQ(late.client.events.back(), Kind::disconnected);
 }
 
+TEST(CmProtocol, ADisconnectIsAnsweredEvenIfTheOtherOwnerDoesNothing) {
+  Managers net;
+  net.establish();
+  net.disconnect(net.client);
+  net.run(100ms);
+  EXPECT_EQ(net.sent[Mad::Kind::disconnect_reply], 0);
+  net.run(1s);
+  EXPECT_EQ(net.client.events.back(), Kind::disconnected);
+}
+
 TEST(CmProtocol, AStrangerWhoKnowsTheIdsCannotEndAConnection) {
   Managers net;
   net.establish();

@@ -135,7 +135,11 @@ TEST(Multicast, ReachesEachAttachedQpOfEachProcessOnce) {
     }
   };
   const auto expect_one_copy = [](Side& side) {
-    EXPECT_EQ(side.await().wc_flags, IBV_WC_GRH);
+    ibv_wc received = side.await();
+    EXPECT_EQ(received.wc_flags, IBV_WC_GRH);
+    EXPECT_NE(ibv_create_ah_from_wc(side.pd, &received,
+                                    reinterpret_cast<ibv_grh*>(side.buffer.data()), 1),
+              nullptr);
     EXPECT_TRUE(is_filled(side.bytes({kGrhSize, 500}), 3));
     EXPECT_TRUE(side.stays_quiet());
   };
