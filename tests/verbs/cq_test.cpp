@@ -87,6 +87,9 @@ TEST(CqEvents, AProgramThatWasPollingCanGoToSleepInEpoll) {
 }
 
 TEST(CqEvents, AThreadThatWaitsForOneCanBeCancelled) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "AddressSanitizer leaves the frames that a cancellation unwinds poisoned";
+#endif
   Side side;
   pthread_t waiter{};
   need(pthread_create(
