@@ -5,15 +5,15 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "abi/verb.hpp"
+#include "base/c_enum.hpp"
 
 namespace verbena::abi {
 namespace {
 
 struct Rate {
-  ibv_rate rate;
+  int rate;      ///< An ibv_rate.
   int multiple;  ///< Of 2.5 Gb/s, or -1 where libibverbs has none.
   int megabits;
 };
@@ -33,24 +33,29 @@ constexpr auto kRates = std::to_array<Rate>({
     {IBV_RATE_1200_GBPS, 480, 1'275'000},
 });
 
-template <class Field>
-Rate find_rate(Field Rate::*field, Field value) {
+Rate find_rate(int Rate::*field, int value) {
   const auto* const found = std::ranges::find(kRates, value, field);
   return found != kRates.end() ? *found : Rate{IBV_RATE_MAX, -1, -1};
 }
 
-const char* nth(auto value, std::initializer_list<const char*> names) {
-  const auto index = std::bit_cast<unsigned>(value);
+const char* nth(const auto& value, std::initializer_list<const char*> names) {
+  const auto index = number_in<unsigned>(value);
   return index < names.size() ? names.begin()[index] : "unknown";
 }
 
 }  // namespace
 
-VERBENA_EXPORT int ibv_rate_to_mult(ibv_rate rate) { return find_rate(&Rate::rate, rate).multiple; }
-VERBENA_EXPORT int ibv_rate_to_mbps(ibv_rate rate) { return find_rate(&Rate::rate, rate).megabits; }
-VERBENA_EXPORT ibv_rate mbps_to_ibv_rate(int mbps) { return find_rate(&Rate::megabits, mbps).rate; }
+VERBENA_EXPORT int ibv_rate_to_mult(ibv_rate rate) {
+  return find_rate(&Rate::rate, number_in<int>(rate)).multiple;
+}
+VERBENA_EXPORT int ibv_rate_to_mbps(ibv_rate rate) {
+  return find_rate(&Rate::rate, number_in<int>(rate)).megabits;
+}
+VERBENA_EXPORT ibv_rate mbps_to_ibv_rate(int mbps) {
+  return static_cast<ibv_rate>(find_rate(&Rate::megabits, mbps).rate);
+}
 VERBENA_EXPORT ibv_rate mult_to_ibv_rate(int mult) {
-  return mult > 0 ? find_rate(&Rate::multiple, mult).rate : IBV_RATE_MAX;
+  return mult > 0 ? static_cast<ibv_rate>(find_rate(&Rate::multiple, mult).rate) : IBV_RATE_MAX;
 }
 
 VERBENA_EXPORT const char* ibv_node_type_str(ibv_node_type node_type) {

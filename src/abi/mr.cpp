@@ -2,6 +2,7 @@
 
 #include "abi/mr.hpp"
 
+#include "base/c_enum.hpp"
 #include "os/address_space.hpp"
 #include "verbs/names.hpp"
 
@@ -58,7 +59,7 @@ class Mw final : public Resource, public ibv_mw {
 ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) {
   return pointer_verb("ibv_alloc_mw", [&]() -> Result<ibv_mw*> {
     VERBENA_FIND(Pd, domain, pd);
-    VERBENA_CHECK(check_range("the type", std::bit_cast<int>(type), IBV_MW_TYPE_1, IBV_MW_TYPE_2));
+    VERBENA_CHECK(check_range("the type", number_in<int>(type), IBV_MW_TYPE_1, IBV_MW_TYPE_2));
     return registry().add<ibv_mw>(std::make_unique<Mw>(domain, type), {&domain});
   });
 }
@@ -101,7 +102,7 @@ int advise_mr(ibv_pd* pd, ibv_advise_mr_advice advice, std::uint32_t flags, ibv_
     VERBENA_FIND(Pd, domain, pd);
     VERBENA_CHECK(not_null(ranges));
     VERBENA_CHECK(check_mask("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH, EINVAL));
-    if (std::bit_cast<unsigned>(advice) > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) {
+    if (number_in<unsigned>(advice) > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) {
       return refuse(EOPNOTSUPP, "the device takes only prefetch advice");
     }
     const bool for_writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;

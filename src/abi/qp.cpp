@@ -1,6 +1,7 @@
 #include "abi/qp.hpp"
 
 #include "abi/ucma.hpp"
+#include "base/c_enum.hpp"
 #include "verbs/names.hpp"
 
 namespace verbena::abi {
@@ -20,7 +21,7 @@ bool has(const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_mask field) {
 }
 
 Result<> check_kind(const ibv_qp_init_attr_ex& wanted) {
-  const auto type = std::bit_cast<int>(wanted.qp_type);
+  const auto type = number_in<int>(wanted.qp_type);
   if (type != IBV_QPT_RC && type != IBV_QPT_UC && type != IBV_QPT_UD && type != IBV_QPT_XRC_SEND &&
       type != IBV_QPT_XRC_RECV) {
     return refuse(type == IBV_QPT_RAW_PACKET || type == IBV_QPT_DRIVER ? EOPNOTSUPP : EINVAL,

@@ -1,5 +1,7 @@
 #include "abi/srq.hpp"
 
+#include "base/c_enum.hpp"
+
 namespace verbena::abi {
 namespace {
 
@@ -8,8 +10,8 @@ Result<ibv_srq*> create(ibv_srq_init_attr_ex& attributes) {
   const auto given = [mask](ibv_srq_init_attr_mask bit, auto* field) {
     return (mask & bit) != 0 ? *field : nullptr;
   };
-  const auto type = (mask & IBV_SRQ_INIT_ATTR_TYPE) != 0 ? std::bit_cast<int>(attributes.srq_type)
-                                                         : IBV_SRQT_BASIC;
+  const auto type =
+      (mask & IBV_SRQ_INIT_ATTR_TYPE) != 0 ? number_in<int>(attributes.srq_type) : IBV_SRQT_BASIC;
   if (type != IBV_SRQT_BASIC && type != IBV_SRQT_XRC)
     return refuse(EOPNOTSUPP, "SRQs are basic or XRC; the device matches no tags");
   VERBENA_CHECK(check_mask("comp_mask", mask, IBV_SRQ_INIT_ATTR_TM - 1));

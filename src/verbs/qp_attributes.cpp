@@ -1,7 +1,6 @@
 #include "verbs/qp_attributes.hpp"
 
-#include <bit>
-
+#include "base/c_enum.hpp"
 #include "base/psn.hpp"
 #include "verbs/key_table.hpp"
 #include "verbs/limits.hpp"
@@ -75,7 +74,7 @@ class Change {
       to_.port_num = from_.port_num;
     }
     if (!has(IBV_QP_PATH_MTU)) return {};
-    const auto mtu = std::bit_cast<std::uint32_t>(from_.path_mtu);
+    const auto mtu = number_in<std::uint32_t>(from_.path_mtu);
     if (mtu < IBV_MTU_256 || mtu > IBV_MTU_4096) {
       return refuse(EINVAL, "path_mtu is {}; use one of IBV_MTU_256 to IBV_MTU_4096", mtu);
     }
@@ -122,7 +121,7 @@ class Change {
 
   Result<> migration() {
     if (!has(IBV_QP_PATH_MIG_STATE)) return {};
-    const auto wanted = std::bit_cast<std::uint32_t>(from_.path_mig_state);
+    const auto wanted = number_in<std::uint32_t>(from_.path_mig_state);
     if (wanted > IBV_MIG_ARMED) return refuse(EINVAL, "path_mig_state is {}; use 0 to 2", wanted);
     if (wanted != IBV_MIG_MIGRATED && !to_.has_alternate_path) {
       return refuse(EINVAL, "there is no alternate path to arm; load one with IBV_QP_ALT_PATH");

@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "base/c_enum.hpp"
 #include "base/psn.hpp"
 #include "verbs/names.hpp"
 
@@ -46,7 +47,7 @@ SendQueue::SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signal_a
       data_{wqes_.size() * stride_, storage} {}
 
 Result<> SendQueue::post(const ibv_send_wr& request) {
-  const auto opcode = std::bit_cast<std::uint32_t>(request.opcode);
+  const auto opcode = number_in<std::uint32_t>(request.opcode);
   if (!offers(type_, opcode)) {
     return refuse(EINVAL, "{} QPs do not run {} ({})", name(type_), name(request.opcode), opcode);
   }
