@@ -33,6 +33,8 @@ endif()
 if(VERBENA_SANITIZE)
   add_compile_options(-fsanitize=${VERBENA_SANITIZE} -fno-sanitize-recover=all -O1
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  # Our fences order memory between processes, which ThreadSanitizer does not follow anyway.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${VERBENA_SANITIZE})
 endif()
 
