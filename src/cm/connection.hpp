@@ -48,9 +48,9 @@ struct Outbox {
 
 /// One end of a connection, or of a UD service lookup, which is a connection's first two messages.
 ///
-///     active:   request_sent -> reply_received -+-> established -> disconnect_sent -----+->
-///     time_wait -> closed passive:  request_received -> reply_sent -+               ->
-///     disconnect_received -+
+///     active:   request_sent -> reply_received -> established
+///     passive:  request_received -> reply_sent -> established
+///     either:   established -> disconnect_sent or disconnect_received -> time_wait -> closed
 ///
 /// A call that its state does not allow returns false and does nothing.
 class Connection {

@@ -11,7 +11,6 @@ using Data = std::vector<std::uint8_t>;
 /// A request's private data starts with the IP addresses and the source port.
 constexpr std::size_t kIpHeaderSize = 36;
 
-constexpr std::uint16_t kDefaultPkey = 0xFFFF;
 constexpr std::uint16_t kPermissiveLid = 0xFFFF;
 constexpr std::uint8_t kCmTimeout = 20;  // What Linux asks for: 4.3 s.
 constexpr std::uint8_t kCmRetries = 15;
@@ -93,7 +92,7 @@ Mad make_request(const Proposal& proposal) {
   if (proposal.transport == Transport::ud) {
     using namespace wire::lookup_request;
     return Mad{Mad::Kind::lookup_request}
-        .set(kPkey, kDefaultPkey)
+        .set(kPkey, wire::kDefaultPkey)
         .set(kServiceId, service_id)
         .set(kPrivateData, behind_ip_header(proposal));
   }
@@ -113,7 +112,7 @@ Mad make_request(const Proposal& proposal) {
       .set(kStartingPsn, terms.receive_psn)
       .set(kLocalCmTimeout, kCmTimeout)
       .set(kRetryCount, proposal.retry_count)
-      .set(kPkey, kDefaultPkey)
+      .set(kPkey, wire::kDefaultPkey)
       .set(kPathMtu, proposal.mtu)
       .set(kRnrRetryCount, terms.rnr_retry_count)
       .set(kMaxCmRetries, kCmRetries)

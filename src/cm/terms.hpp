@@ -20,6 +20,9 @@ std::string to_string(const Endpoint& endpoint);
 
 enum class Transport : std::uint8_t { rc, uc, xrc, ud, unknown };
 
+/// The most that the three bits of a retry count hold.
+inline constexpr std::uint8_t kMaxRetryCount = 7;
+
 /// What each end says of its own queue pair.
 struct Terms {
   Qpn qpn = 0;

@@ -6,7 +6,6 @@ namespace verbena {
 namespace {
 
 constexpr std::uint8_t kDatagramOpcode = wire::opcode(wire::Service::ud, wire::Operation::send);
-constexpr std::uint16_t kDefaultPkey = 0xFFFF;
 
 }  // namespace
 
@@ -43,7 +42,7 @@ void WirePorts::send(const cm::Message& message) {
 
   wire::OutPacket packet{.header = {.opcode = kDatagramOpcode,
                                     .migrated = true,
-                                    .pkey = kDefaultPkey,
+                                    .pkey = wire::kDefaultPkey,
                                     .destination = wire::kManagementQpn,
                                     .psn = std::exchange(next_psn_, next_psn_ + 1),
                                     .qkey = wire::kManagementQkey,

@@ -11,6 +11,7 @@ namespace verbena::wire {
 
 inline constexpr Qpn kManagementQpn = 1;
 inline constexpr std::uint32_t kManagementQkey = 0x8001'0000;
+inline constexpr std::uint16_t kDefaultPkey = 0xFFFF;
 
 /// A big-endian number in a message, placed as the specification's tables place it.
 struct Field {

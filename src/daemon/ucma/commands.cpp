@@ -11,7 +11,6 @@ using cm::Transport;
 using State = Identifier::State;
 
 constexpr std::uint32_t kMaxBacklog = 1024;
-constexpr std::uint8_t kMaxRetries = 7;
 constexpr std::uint8_t kMaxAckTimeout = 31;
 
 /// Newer than the headers that we may be built with. librdmacm uses it to post its own events.
@@ -324,7 +323,7 @@ class Command {
                    .path = id.device.path,
                    .mtu = static_cast<std::uint8_t>(id.device.port->mtu),
                    .ack_timeout = id.ack_timeout.value_or(kDefaultAckTimeout),
-                   .retry_count = std::min(wanted.conn_param.retry_count, kMaxRetries),
+                   .retry_count = std::min(wanted.conn_param.retry_count, cm::kMaxRetryCount),
                    .terms = id.ours};
     switchboard_.connect(id);
     return {};

@@ -5,7 +5,6 @@ namespace {
 
 using cm::Transport;
 
-constexpr std::uint8_t kMaxRetryCount = 7;
 constexpr std::uint8_t kExactly = 2;  // The selector of a path record's field.
 
 std::uint8_t gid_index(const Port& port, const Gid& gid) {
@@ -104,7 +103,7 @@ Result<cm::Terms> read_terms(const rdma_ucm_conn_param& parameters, std::size_t 
                    .qkey = kUdpQkey,
                    .responder_resources = parameters.responder_resources,
                    .initiator_depth = parameters.initiator_depth,
-                   .rnr_retry_count = std::min(parameters.rnr_retry_count, kMaxRetryCount),
+                   .rnr_retry_count = std::min(parameters.rnr_retry_count, cm::kMaxRetryCount),
                    .flow_control = parameters.flow_control != 0,
                    .has_srq = parameters.srq != 0,
                    .private_data = {parameters.private_data,

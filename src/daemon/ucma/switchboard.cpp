@@ -28,6 +28,15 @@ std::string explain_rejection(const Identifier& id, int reason) {
   }
 }
 
+/// Puts the peer's terms in the member of the event's union that the id's transport reads.
+void add_terms(PendingEvent& event, const Identifier& id, const cm::Terms& terms) {
+  if (id.transport == Transport::ud) {
+    event.response.param.ud = show_datagram_terms(terms, *id.device.port, id.device.path);
+  } else {
+    event.response.param.conn = show_terms(terms, 0);
+  }
+}
+
 PendingEvent rejection_event(Identifier& id, const wire::Mad& mad) {
   const bool is_lookup = id.transport == Transport::ud;
   const int status = mad.get<int>(is_lookup ? wire::lookup_reply::kStatus : wire::reject::kReason);
@@ -42,11 +51,7 @@ PendingEvent rejection_event(Identifier& id, const wire::Mad& mad) {
   const Bytes data =
       mad.get(is_lookup ? wire::lookup_reply::kPrivateData : wire::reject::kPrivateData);
   const cm::Terms terms{.private_data = {data.begin(), data.end()}};
-  if (is_lookup) {
-    event.response.param.ud = show_datagram_terms(terms, *id.device.port, id.device.path);
-  } else {
-    event.response.param.conn = show_terms(terms, 0);
-  }
+  add_terms(event, id, terms);
   return event;
 }
 
@@ -60,12 +65,8 @@ PendingEvent reply_event(Identifier& id, const wire::Mad& mad) {
   id.theirs = cm::read_reply(id.transport, mad);
   PendingEvent event = event_for(
       id, id.transport == Transport::ud ? EventType::established : EventType::connect_response);
-  if (id.transport == Transport::ud) {
-    event.response.param.ud = show_datagram_terms(*id.theirs, *id.device.port, id.device.path);
-  } else {
-    adopt_depths(id);
-    event.response.param.conn = show_terms(*id.theirs, 0);
-  }
+  if (id.transport != Transport::ud) adopt_depths(id);
+  add_terms(event, id, *id.theirs);
   return event;
 }
 
