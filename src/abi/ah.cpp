@@ -13,12 +13,18 @@ class Ah final : public Resource, public AddressHandle {
       : Resource{domain.owner(), kKind}, AddressHandle{{domain.context, &domain, serial()}, path} {}
 };
 
+Result<Envelope> find_way(const Port& port, const ibv_ah_attr& path) {
+  const Engine::Hold hold{engine()};
+  VERBENA_TRY(envelope, port.envelope_for(path));
+  VERBENA_CHECK(check_reachable(port, envelope));
+  return envelope;
+}
+
 Result<ibv_ah*> create(ibv_pd* pd, const ibv_ah_attr* path) {
   VERBENA_FIND(Pd, domain, pd);
   VERBENA_CHECK(not_null(path));
   const Port& port = domain.owner().port();
-  VERBENA_TRY(envelope, port.envelope_for(*path));
-  VERBENA_CHECK(check_reachable(port, envelope));
+  VERBENA_TRY(envelope, find_way(port, *path));
   return registry().add<ibv_ah>(std::make_unique<Ah>(domain, envelope), {&domain});
 }
 
@@ -39,8 +45,10 @@ Result<ibv_ah_attr> path_back(ibv_context* context, std::uint8_t port_number, co
       reinterpret_cast<const std::uint8_t*>(grh), wire::kGrhSize});
   if (!came)
     return refuse(EPROTONOSUPPORT, "grh holds no header; pass the start of the receive buffer");
+  const Engine::Hold hold{engine()};
   // A multicast datagram was sent to none of our addresses; any of the sender's kind will do.
   const auto ours = std::ranges::find_if(port.gids, [&](const GidEntry& entry) {
+    if (entry.gid.is_zero()) return false;
     return came->destination.is_multicast() ? entry.gid.is_ipv4() == came->source.is_ipv4()
                                             : entry.gid == came->destination;
   });

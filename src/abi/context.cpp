@@ -18,8 +18,8 @@ struct Device : ibv_device {
 
 Device make_device(const Port& port) {
   Device device{};
-  device.node_type = IBV_NODE_CA;
-  device.transport_type = IBV_TRANSPORT_IB;
+  device.node_type = port.is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
+  device.transport_type = port.is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
   const std::string verbs_name = identity::verbs_device(port);
   port.name.copy(device.name, sizeof device.name - 1);
   verbs_name.copy(device.dev_name, sizeof device.dev_name - 1);

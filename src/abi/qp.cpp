@@ -20,8 +20,10 @@ bool has(const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_mask field) {
   return (wanted.comp_mask & field) != 0;
 }
 
-Result<> check_kind(const ibv_qp_init_attr_ex& wanted) {
+Result<> check_kind(const Port& port, const ibv_qp_init_attr_ex& wanted) {
   const auto type = number_in<int>(wanted.qp_type);
+  if (port.is_iwarp() && type != IBV_QPT_RC)
+    return refuse(EOPNOTSUPP, "iWARP has only RC QPs; use one, or leave out --link iwarp");
   if (type != IBV_QPT_RC && type != IBV_QPT_UC && type != IBV_QPT_UD && type != IBV_QPT_XRC_SEND &&
       type != IBV_QPT_XRC_RECV) {
     return refuse(type == IBV_QPT_RAW_PACKET || type == IBV_QPT_DRIVER ? EOPNOTSUPP : EINVAL,
@@ -34,7 +36,7 @@ Result<> check_kind(const ibv_qp_init_attr_ex& wanted) {
     VERBENA_CHECK(check_mask("create_flags", wanted.create_flags, 0));
   if (has(wanted, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
     VERBENA_CHECK(check_mask("send_ops_flags", wanted.send_ops_flags,
-                             WorkBatch::operations_of(wanted.qp_type)));
+                             WorkBatch::operations_of(port, wanted.qp_type)));
   }
   return {};
 }
@@ -125,7 +127,7 @@ Result<> enrol(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
 
 Result<ibv_qp*> create(ibv_context* context, ibv_qp_init_attr_ex& wanted) {
   VERBENA_FIND(Context, device, context);
-  VERBENA_CHECK(check_kind(wanted));
+  VERBENA_CHECK(check_kind(device.port(), wanted));
   VERBENA_TRY(parts, find_ingredients(device, wanted));
   VERBENA_TRY(capacity, grant_capacity(wanted.cap, parts));
   wanted.cap = capacity;
@@ -212,6 +214,17 @@ int qp_verb(std::string_view verb, ibv_qp* handle, Act act) {
   });
 }
 
+/// Bursts last some tens of microseconds, or one packet, whatever sizes the program suggests.
+int modify_rate_limit(ibv_qp* qp, ibv_qp_rate_limit_attr* wanted) {
+  return qp_verb("ibv_modify_qp_rate_limit", qp, [&](Qp& /*handle*/, QueuePair& pair) -> Result<> {
+    VERBENA_CHECK(not_null(wanted));
+    VERBENA_CHECK(check_mask("comp_mask", wanted->comp_mask, 0, EINVAL));
+    if (pair.state() != IBV_QPS_RTS)
+      return refuse(EINVAL, "it is in {}; move it to RTS first", name(pair.state()));
+    return engine().modify(pair, {.rate_limit = wanted->rate_limit}, IBV_QP_RATE_LIMIT);
+  });
+}
+
 Result<Gid> check_group(const QueuePair& qp, const ibv_gid* gid, std::uint16_t lid) {
   VERBENA_CHECK(not_null(gid));
   VERBENA_CHECK(engine().check_live(qp));
@@ -266,6 +279,7 @@ Result<> Qp::retire(bool is_forced) {
 void add_qp_operations(verbs_context& verbs) {
   verbs.create_qp_ex = create_qp_ex;
   verbs.open_qp = open_qp;
+  verbs.modify_qp_rate_limit = modify_rate_limit;
 }
 
 VERBENA_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {

@@ -14,11 +14,26 @@ constexpr std::uint8_t kPhysicalDisabled = 3;
 constexpr std::uint8_t kAckDelay = 14;  // 67 ms, in the units of a QP's timeout.
 constexpr std::uint64_t kClockKilohertz = 1'000'000;
 
-constexpr unsigned kCapabilities = IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR |
-                                   IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_CURR_QP_STATE_MOD |
-                                   IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN |
-                                   IBV_DEVICE_SRQ_RESIZE | IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_XRC |
-                                   IBV_DEVICE_MEM_MGT_EXTENSIONS | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+constexpr unsigned kCapabilities = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
+                                   IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SRQ_RESIZE |
+                                   IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_MGT_EXTENSIONS |
+                                   IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+constexpr unsigned kInfinibandCapabilities = IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR |
+                                             IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_RC_RNR_NAK_GEN |
+                                             IBV_DEVICE_XRC;
+
+void narrow_to_iwarp(ibv_device_attr_ex& attributes) {
+  ibv_device_attr& basic = attributes.orig_attr;
+  attributes.device_cap_flags_ex = basic.device_cap_flags = kCapabilities;
+  basic.max_sge_rd = 1;
+  basic.atomic_cap = IBV_ATOMIC_NONE;
+  basic.max_mcast_grp = basic.max_mcast_qp_attach = basic.max_total_mcast_qp_attach = basic.max_ah =
+      0;
+  auto& on_demand = attributes.odp_caps.per_transport_caps;
+  on_demand = {.rc_odp_caps = on_demand.rc_odp_caps & ~unsigned{IBV_ODP_SUPPORT_ATOMIC}};
+  attributes.xrc_odp_caps = 0;
+  attributes.packet_pacing_caps = {};
+}
 
 ibv_device_attr device_attributes(const Port& port) {
   using namespace limits;
@@ -30,7 +45,7 @@ ibv_device_attr device_attributes(const Port& port) {
                              .vendor_part_id = identity::kPart,
                              .max_qp = kQueuePairs,
                              .max_qp_wr = kWorkRequests,
-                             .device_cap_flags = kCapabilities,
+                             .device_cap_flags = kCapabilities | kInfinibandCapabilities,
                              .max_sge = kSges,
                              .max_sge_rd = kSges,
                              .max_cq = kCompletionQueues,
@@ -61,42 +76,48 @@ ibv_device_attr_ex extended_attributes(const Port& port) {
       IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
   constexpr std::uint32_t kConnected = kDatagram | IBV_ODP_SUPPORT_WRITE;
   constexpr std::uint32_t kReliable = kConnected | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-  return {
+  ibv_device_attr_ex attributes{
       .orig_attr = device_attributes(port),
       .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT, {kReliable, kConnected, kDatagram}},
       .completion_timestamp_mask = INT64_MAX,
       .hca_core_clock = kClockKilohertz,
-      .device_cap_flags_ex = kCapabilities,
+      .device_cap_flags_ex = kCapabilities | kInfinibandCapabilities,
+      .packet_pacing_caps = {1, limits::kKilobitsPerSecond,
+                             1U << IBV_QPT_RC | 1U << IBV_QPT_UC | 1U << IBV_QPT_UD |
+                                 1U << IBV_QPT_XRC_SEND},
       .cq_mod_caps = {UINT16_MAX, UINT16_MAX},
       .max_dm_size = limits::kDeviceMemoryBytes,
       .xrc_odp_caps = kReliable,
       .phys_port_cnt_ex = 1};
+  if (port.is_iwarp()) narrow_to_iwarp(attributes);
+  return attributes;
 }
 
 ibv_port_attr port_attributes(const Port& port) {
-  const bool is_roce = port.kind == LinkKind::roce;
+  const bool is_ethernet = port.kind != LinkKind::ib;
   const Engine::Hold hold{engine()};
   const Counters counters =
       engine().attachment() != nullptr ? engine().attachment()->counters(port) : Counters{};
-  return {.state = port.is_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
-          .max_mtu = IBV_MTU_4096,
-          .active_mtu = port.mtu,
-          .gid_tbl_len = limits::kGids,
-          .port_cap_flags = identity::port_capabilities(port.kind),
-          .max_msg_sz = limits::kMessageBytes,
-          .bad_pkey_cntr = static_cast<std::uint32_t>(counters[Counter::dropped_bad_pkey]),
-          .qkey_viol_cntr = static_cast<std::uint32_t>(counters[Counter::dropped_bad_qkey]),
-          .pkey_tbl_len = static_cast<std::uint16_t>(port.pkeys.size()),
-          .lid = port.lid,
-          .sm_lid = is_roce ? std::uint16_t{0} : identity::kManagerLid,
-          .lmc = is_roce ? std::uint8_t{0} : Port::kLidMaskBits,
-          .max_vl_num = 1,
-          .active_width = identity::kWidth4x,
-          .active_speed = identity::kSpeedEdr,
-          .phys_state = port.is_up ? kPhysicalLinkUp : kPhysicalDisabled,
-          .link_layer = static_cast<std::uint8_t>(is_roce ? IBV_LINK_LAYER_ETHERNET
+  return {
+      .state = port.is_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+      .max_mtu = IBV_MTU_4096,
+      .active_mtu = port.mtu,
+      .gid_tbl_len = identity::gid_table_size(port),
+      .port_cap_flags = identity::port_capabilities(port.kind),
+      .max_msg_sz = limits::kMessageBytes,
+      .bad_pkey_cntr = static_cast<std::uint32_t>(counters[Counter::dropped_bad_pkey]),
+      .qkey_viol_cntr = static_cast<std::uint32_t>(counters[Counter::dropped_bad_qkey]),
+      .pkey_tbl_len = static_cast<std::uint16_t>(port.pkeys.size()),
+      .lid = port.lid,
+      .sm_lid = is_ethernet ? std::uint16_t{0} : identity::kManagerLid,
+      .lmc = is_ethernet ? std::uint8_t{0} : Port::kLidMaskBits,
+      .max_vl_num = 1,
+      .active_width = identity::kWidth4x,
+      .active_speed = identity::kSpeedEdr,
+      .phys_state = port.is_up ? kPhysicalLinkUp : kPhysicalDisabled,
+      .link_layer = static_cast<std::uint8_t>(is_ethernet ? IBV_LINK_LAYER_ETHERNET
                                                           : IBV_LINK_LAYER_INFINIBAND),
-          .flags = static_cast<std::uint8_t>(is_roce ? IBV_QPF_GRH_REQUIRED : 0)};
+      .flags = static_cast<std::uint8_t>(port.kind == LinkKind::roce ? IBV_QPF_GRH_REQUIRED : 0)};
 }
 
 /// Structures grow between releases of rdma-core. Fills the caller's, whichever size it has.
@@ -113,15 +134,28 @@ Result<const Port*> find_port(ibv_context* context, std::uint32_t number, const 
   return &device.port();
 }
 
-/// An empty slot of the table has a zero GID.
+/// The slots of the table that are in use.
+std::vector<ibv_gid_entry> gid_entries(const Port& port) {
+  const Engine::Hold hold{engine()};
+  std::vector<ibv_gid_entry> entries;
+  for (std::uint32_t index = 0; const GidEntry& slot : port.shown_gids()) {
+    ibv_gid_entry entry{
+        .gid_index = index++,
+        .port_num = Port::kNumber,
+        .gid_type = port.kind == LinkKind::roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
+        .ndev_ifindex = slot.interface_index};
+    std::ranges::copy(slot.gid.bytes, entry.gid.raw);
+    if (!slot.gid.is_zero()) entries.push_back(entry);
+  }
+  return entries;
+}
+
+/// For an empty slot it is all zeros.
 Result<ibv_gid_entry> gid_entry(const Port& port, std::int64_t index) {
-  VERBENA_CHECK(check_range("the GID index", index, 0, limits::kGids - 1));
-  ibv_gid_entry entry{.gid_index = static_cast<std::uint32_t>(index), .port_num = Port::kNumber};
-  if (entry.gid_index >= port.gids.size()) return entry;
-  std::ranges::copy(port.gids[entry.gid_index].gid.bytes, entry.gid.raw);
-  entry.gid_type = port.kind == LinkKind::roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB;
-  entry.ndev_ifindex = port.gids[entry.gid_index].interface_index;
-  return entry;
+  VERBENA_CHECK(check_range("the GID index", index, 0, identity::gid_table_size(port) - 1));
+  const std::vector<ibv_gid_entry> entries = gid_entries(port);
+  const auto found = std::ranges::find(entries, index, &ibv_gid_entry::gid_index);
+  return found != entries.end() ? *found : ibv_gid_entry{};
 }
 
 Result<> check_gid_query(std::uint32_t flags, std::size_t entry_size) {
@@ -186,6 +220,7 @@ VERBENA_EXPORT int ibv_query_port_speed(ibv_context* context, std::uint32_t port
                                         std::uint64_t* speed) {
   return errno_verb("ibv_query_port_speed", [&]() -> Result<> {
     VERBENA_TRY(port, find_port(context, port_num, speed));
+    const Engine::Hold hold{engine()};
     *speed = port->is_up ? identity::kMegabitsPerSecond / 100 : 0;
     return {};
   });
@@ -219,7 +254,7 @@ VERBENA_EXPORT int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_nu
     VERBENA_TRY(port, find_port(context, port_num, entry));
     VERBENA_CHECK(check_gid_query(flags, entry_size));
     VERBENA_TRY(found, gid_entry(*port, gid_index));
-    if (gid_index >= port->gids.size()) return refuse(ENODATA, "");  // Programs scan the table.
+    if (found.port_num == 0) return refuse(ENODATA, "");  // Programs scan the table.
     fill_sized(entry, entry_size, found);
     return {};
   });
@@ -228,21 +263,20 @@ VERBENA_EXPORT int _ibv_query_gid_ex(ibv_context* context, std::uint32_t port_nu
 VERBENA_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries,
                                             std::size_t max_entries, std::uint32_t flags,
                                             std::size_t entry_size) {
-  ssize_t count = 0;
+  std::size_t count = 0;
   const int error = errno_verb("ibv_query_gid_table", [&]() -> Result<> {
     VERBENA_TRY(port, find_port(context, Port::kNumber, entries));
     VERBENA_CHECK(check_gid_query(flags, entry_size));
-    if (max_entries < port->gids.size()) {
+    const std::vector<ibv_gid_entry> table = gid_entries(*port);
+    if (max_entries < table.size()) {
       return refuse(EINVAL, "max_entries is {}, but the table has {}; make room for all",
-                    max_entries, port->gids.size());
+                    max_entries, table.size());
     }
-    for (auto* out = reinterpret_cast<char*>(entries); count < std::ssize(port->gids);
-         out += entry_size) {
-      fill_sized(out, entry_size, *gid_entry(*port, count++));
-    }
+    for (const ibv_gid_entry& entry : table)
+      fill_sized(reinterpret_cast<char*>(entries) + entry_size * count++, entry_size, entry);
     return {};
   });
-  return error != 0 ? -error : count;
+  return error != 0 ? -error : static_cast<ssize_t>(count);
 }
 
 VERBENA_EXPORT int ibv_query_pkey(ibv_context* context, std::uint8_t port_num, int index,

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "abi/host.hpp"
 #include "abi/verb.hpp"
 #include "control/client.hpp"
 #include "engine/explain.hpp"
@@ -89,6 +90,8 @@ Result<> start(Session& fresh) {
 }
 
 Result<int> create_channel(int flags) {
+  VERBENA_CHECK(
+      start_engine());  // First, so that fork takes the session's lock before the engine's.
   Session& ours = session();
   const std::scoped_lock lock{ours.mutex};
   if (!ours.daemon || ours.daemon->is_lost()) VERBENA_CHECK(start(ours));
@@ -143,12 +146,20 @@ class Command {
     if (header_.cmd == RDMA_USER_CM_CMD_SET_OPTION)
       VERBENA_CHECK(read_option(body<rdma_ucm_set_option>()));
 
-    VERBENA_TRY(
-        reply, ours.daemon->run_command(channel, Bytes{bytes_}.first(sizeof header_ + header_.in)));
+    VERBENA_TRY(answer, ours.daemon->run_command(channel,
+                                                 Bytes{bytes_}.first(sizeof header_ + header_.in)));
+    const control::Reply& reply = answer.reply;
     if (reply.is_channel_dry) take_signal(fd);
     if (reply.is_old_channel_dry) take_signal(old_fd);
     if (reply.error != 0) return refuse(reply.error, "{}", reply.text.view());
     if (!reply.text.view().empty()) explain(reply.text.view());
+    if (reply.stream.kind != control::StreamNews::Kind::none) {
+      answer.descriptors.resize(1);
+      const Result<> handled = engine().handle(reply.stream, std::move(answer.descriptors[0]));
+      // An event that has been counted must be delivered. The end of the connection follows it.
+      if (header_.cmd != RDMA_USER_CM_CMD_GET_EVENT) VERBENA_CHECK(handled);
+      if (!handled) explain(handled.error().reason);
+    }
     return store_response(reply.data.view());
   }
 

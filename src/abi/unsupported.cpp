@@ -42,9 +42,6 @@ void add_unsupported_operations(verbs_context& verbs) {
   verbs.create_rwq_ind_table = [](auto...) {
     return lacks_object<ibv_rwq_ind_table>("ibv_create_rwq_ind_table", kSteering);
   };
-  verbs.modify_qp_rate_limit = [](auto...) {
-    return lacks("ibv_modify_qp_rate_limit", "packet pacing; send without it");
-  };
   verbs.post_srq_ops = [](ibv_srq*, ibv_ops_wr* first, ibv_ops_wr** bad) {
     if (bad != nullptr) *bad = first;
     return lacks("ibv_post_srq_ops", "tag matching; use ibv_post_srq_recv");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/result.hpp"
+#include "verbs/port.hpp"
 
 namespace verbena::abi {
 
@@ -18,7 +19,7 @@ class Qp;
 class WorkBatch {
  public:
   /// The send_ops_flags that a type of QP offers.
-  static std::uint64_t operations_of(ibv_qp_type type);
+  static std::uint64_t operations_of(const Port& port, ibv_qp_type type);
 
   /// Also fills in the QP's table of builders and setters.
   WorkBatch(Qp& qp, const ibv_qp_init_attr_ex& attributes);

@@ -14,6 +14,13 @@ using MutableBytes = std::span<std::uint8_t>;
 inline constexpr std::uint32_t KiB = 1U << 10;
 inline constexpr std::uint32_t MiB = 1U << 20;
 
+template <class T>
+requires std::is_trivially_copyable_v<T>
+auto bytes_of(T& object) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const std::uint8_t, std::uint8_t>;
+  return std::span<Byte>{reinterpret_cast<Byte*>(&object), sizeof object};
+}
+
 /// Converts between host and network order, in either direction.
 template <class Word>
 constexpr Word big_endian(Word word) {

@@ -32,6 +32,9 @@ namespace verbena {
   X(rnr_naks_received)      \
   X(fatal_naks_sent)        \
   X(fatal_naks_received)    \
+  X(ecn_marks_received)     \
+  X(cnps_sent)              \
+  X(cnps_received)          \
   X(dropped_malformed)      \
   X(dropped_bad_icrc)       \
   X(dropped_unknown_qp)     \
@@ -44,6 +47,7 @@ namespace verbena {
   X(dropped_bad_request)    \
   X(dropped_ring_full)      \
   X(dropped_no_peer)        \
+  X(dropped_port_down)      \
   X(dropped_send_error)
 
 #define VERBENA_ENUMERATOR(name) name,

@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <span>
 #include <string>
+#include <vector>
 
 namespace verbena {
 
@@ -25,5 +27,13 @@ inline void append_listed(std::string& list, std::string_view item,
   if (!list.empty()) list += separator;
   list += item;
 }
+
+/// "a, b or c".
+std::string alternatives(std::span<const std::string_view> names);
+
+std::string_view trimmed(std::string_view value);
+std::string lower_case(std::string_view value);
+/// The items of a list, trimmed, without the empty ones.
+std::vector<std::string> split_list(std::string_view list, std::string_view separators = ",");
 
 }  // namespace verbena

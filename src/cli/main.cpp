@@ -14,11 +14,14 @@ class AdapterOptions {
  public:
   void add_to(CLI::App& command) {
     add_list(command, "--netdev", "VERBENA_NETDEV", "IF",
-             "Speak RoCEv2 on an interface; one device for each use");
+             "Speak RoCEv2 or iWARP on an interface; one device for each use");
     add_list(command, "--device", "VERBENA_DEVICE", "NAME",
              "Name a device (verbena0); repeat it for several");
-    add_value(command, "--link", "VERBENA_LINK", "roce|ib",
+    add_value(command, "--link", "VERBENA_LINK", "roce|ib|iwarp",
               "The kind of device (roce); ib is local only");
+    add_value(command, "--congestion", "VERBENA_CONGESTION", "dcqcn|dctcp|timely",
+              "Congestion control for RoCEv2 (dcqcn)");
+    add_list(command, "--mpa", "VERBENA_MPA", "crc,markers,v1", "What iWARP connections ask for");
     add_value(command, "--fabric", "VERBENA_FABRIC", "NAME",
               "A private fabric, for jobs that run side by side");
     add_switch(command, "--wire", "VERBENA_WIRE",

@@ -28,11 +28,38 @@ std::uint64_t make_guid(std::string_view identity) {
   return 0x02ULL << 56 | stable_hash(identity) >> 8;
 }
 
-void add_gid(Port& port, const Gid& address, const Interface& interface) {
-  if (port.find_gid(address) != nullptr || port.gids.size() == limits::kGids) return;
-  // Programs assume that the first address is at index 0, or else that it is at 1.
-  port.gids.resize(port.gids.empty() ? 2 : port.gids.size() + 1,
-                   {address, interface.name, interface.index});
+/// The addresses that a port has now. One with no interface is 127.0.0.n. The first of those also
+/// stands for the machine's other addresses, or on the wire for those of the loopback interface.
+std::vector<GidEntry> addresses_of(const Port& port, const Interfaces& interfaces) {
+  std::vector<GidEntry> all;
+  const bool is_first = port.home == Gid::from_ipv4(INADDR_LOOPBACK);
+  for (const Interface& interface : interfaces) {
+    if (interface.is_loopback && !port.home.is_zero())
+      all.insert(all.begin(), {port.home, interface.name, interface.index});
+    const bool is_ours = port.home.is_zero()
+                             ? interface.name == port.netdev
+                             : is_first && (interface.is_loopback || !port.wire_only);
+    if (!is_ours) continue;
+    for (const Gid& address : interface.addresses)
+      all.push_back({address, interface.name, interface.index});
+  }
+  return all;
+}
+
+void add_gid(Port& port, const GidEntry& entry) {
+  std::vector<GidEntry>& table = port.gids;
+  const auto is_empty = [](const GidEntry& slot) { return slot.gid.is_zero(); };
+  auto slot = std::ranges::find_if(table, [&](const GidEntry& each) {
+    return each.gid == entry.gid || (is_empty(each) && each.former == entry.gid);
+  });
+  if (table.empty()) table.resize(2), slot = table.begin();
+  if (slot == table.end())
+    slot = std::find_if(table.begin() + (entry.gid.is_ipv4() ? 0 : 2), table.end(), is_empty);
+  if (slot == table.end() && table.size() == limits::kGids) return;
+  if (slot == table.end()) slot = table.emplace(slot);
+  *slot = entry;
+  table[1] =
+      table[0];  // Programs assume that the first address is at index 0, or else that it is at 1.
 }
 
 Result<> attach(Port& port, const std::string& netdev, const Interfaces& interfaces) {
@@ -46,31 +73,22 @@ Result<> attach(Port& port, const std::string& netdev, const Interfaces& interfa
     return refuse(EADDRNOTAVAIL, "--netdev {0}: it has no address; give it one with ip address add",
                   netdev);
   }
-  for (const Gid& address : interface->addresses) add_gid(port, address, *interface);
   port.netdev = netdev;
-  port.mtu = largest_mtu_within(interface->mtu);
-  port.is_up = interface->is_up;
-  port.guid = make_guid(
-      text("{} {} {}", port.name, to_string(port.gids[0].gid), stable_hash(interface->mac)));
+  port.mac = interface->mac;
+  // Addresses come and go, so they name only a device that has no Ethernet address.
+  port.guid =
+      make_guid(text("{} {} {}", port.name, stable_hash(port.mac),
+                     port.mac == decltype(port.mac){} ? to_string(interface->addresses[0]) : ""));
   return {};
 }
 
-/// The nth device with no interface is 127.0.0.n. The first also stands for the machine's other
-/// addresses, or on the wire for those of the loopback interface.
 Result<> serve_this_machine(Port& port, unsigned nth, const Interfaces& interfaces) {
   const auto loopback = std::ranges::find(interfaces, true, &Interface::is_loopback);
   if (loopback == interfaces.end() || (port.wire_only && !loopback->is_up)) {
     return refuse(ENETDOWN, "the loopback interface is down; run ip link set lo up");
   }
-  add_gid(port, Gid::from_ipv4(INADDR_LOOPBACK + nth), *loopback);
-  for (const Interface& interface : interfaces) {
-    if (nth > 0 || (port.wire_only && !interface.is_loopback)) continue;
-    for (const Gid& address : interface.addresses) add_gid(port, address, interface);
-  }
-  if (port.wire_only) {
-    port.netdev = loopback->name;
-    port.mtu = largest_mtu_within(loopback->mtu);
-  }
+  port.home = Gid::from_ipv4(INADDR_LOOPBACK + nth);
+  if (port.wire_only) port.netdev = loopback->name;
   port.guid = make_guid(text("{} {}", port.name, nth));
   return {};
 }
@@ -85,6 +103,24 @@ void make_infiniband(Port& port) {
 }
 
 }  // namespace
+
+void follow_interfaces(Port& port, const Interfaces& interfaces) {
+  port.machine_addresses.clear();
+  for (const Interface& interface : interfaces)
+    std::ranges::copy(interface.addresses, std::back_inserter(port.machine_addresses));
+  if (port.kind == LinkKind::ib) return;
+
+  const std::vector<GidEntry> addresses = addresses_of(port, interfaces);
+  for (GidEntry& slot : port.gids) {
+    if (!slot.gid.is_zero() && std::ranges::count(addresses, slot.gid, &GidEntry::gid) == 0)
+      slot.former = std::exchange(slot.gid, {});
+  }
+  for (const GidEntry& entry : addresses) add_gid(port, entry);
+
+  const auto interface = std::ranges::find(interfaces, port.netdev, &Interface::name);
+  port.is_up = port.netdev.empty() || (interface != interfaces.end() && interface->is_up);
+  if (interface != interfaces.end()) port.mtu = largest_mtu_within(interface->mtu);
+}
 
 Result<std::vector<Port>> describe_ports(const Settings& settings) {
   const std::size_t attached = settings.netdevs.size();
@@ -103,13 +139,13 @@ Result<std::vector<Port>> describe_ports(const Settings& settings) {
                                                       : text("verbena{}", index),
               .index = index,
               .kind = settings.link,
-              .wire_only = settings.wire};
+              .wire_only = settings.wire || settings.link == LinkKind::iwarp,
+              .congestion = settings.congestion,
+              .mpa = settings.mpa};
     if (std::ranges::count(ports, port.name, &Port::name) > 0) {
       return refuse(EINVAL, "two devices are named {}; give each its own name", port.name);
     }
-    for (const Interface& interface : *interfaces) {
-      std::ranges::copy(interface.addresses, std::back_inserter(port.machine_addresses));
-    }
+
     if (port.kind == LinkKind::ib) {
       make_infiniband(port);
     } else if (index < attached) {
@@ -117,6 +153,8 @@ Result<std::vector<Port>> describe_ports(const Settings& settings) {
     } else {
       VERBENA_CHECK(serve_this_machine(port, static_cast<unsigned>(index - attached), *interfaces));
     }
+    if (port.mac == decltype(port.mac){}) std::memcpy(port.mac.data(), &port.guid, port.mac.size());
+    follow_interfaces(port, *interfaces);
     ports.push_back(std::move(port));
   }
   return ports;

@@ -2,35 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <sstream>
 
 namespace verbena {
 namespace {
 
 constexpr std::size_t kMaxNameSize = 63;
-constexpr std::string_view kSpaces = " \t\r\n";
-
-std::string_view trimmed(std::string_view value) {
-  value.remove_prefix(std::min(value.find_first_not_of(kSpaces), value.size()));
-  return value.substr(0, value.find_last_not_of(kSpaces) + 1);
-}
-
-std::string lower_case(std::string_view value) {
-  std::string lower{value};
-  for (char& letter : lower)
-    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-  return lower;
-}
-
-std::vector<std::string> split_list(std::string_view list) {
-  std::vector<std::string> items;
-  for (std::size_t start = 0; start < list.size();) {
-    const std::size_t end = std::min(list.find(',', start), list.size());
-    if (const auto item = trimmed(list.substr(start, end - start)); !item.empty())
-      items.emplace_back(item);
-    start = end + 1;
-  }
-  return items;
-}
 
 std::string join_list(const std::vector<std::string>& items) {
   std::string list;
@@ -58,11 +35,41 @@ Result<> parse_switch(std::string_view variable, std::string_view value, bool& i
   return refuse(EINVAL, "{} is \"{}\"; use 1 or 0", variable, value);
 }
 
-Result<> parse_link(std::string_view value, LinkKind& link) {
-  const std::string word = lower_case(value);
-  link = word == "ib" ? LinkKind::ib : LinkKind::roce;
-  if (word.empty() || word == "roce" || word == "ib") return {};
-  return refuse(EINVAL, "--link \"{}\": choose roce or ib", value);
+constexpr std::array<std::string_view, 3> kLinkNames{"roce", "ib", "iwarp"};
+constexpr std::array<std::string_view, 3> kMpaNames{"crc", "markers", "v1"};
+constexpr std::array kMpaFields{&MpaOptions::crc, &MpaOptions::markers, &MpaOptions::revision_1};
+
+/// The place of a word among the choices. No word means the first.
+template <class Choice>
+Result<> parse_choice(std::string_view option, std::string_view value,
+                      std::span<const std::string_view> names, Choice& choice) {
+  const auto found = value.empty() ? names.begin() : std::ranges::find(names, lower_case(value));
+  if (found == names.end())
+    return refuse(EINVAL, "{} \"{}\": choose {}", option, value, alternatives(names));
+  choice = static_cast<Choice>(found - names.begin());
+  return {};
+}
+
+template <class Choice>
+std::string show_choice(std::span<const std::string_view> names, Choice choice) {
+  return std::string{choice == Choice{} ? "" : names[static_cast<std::size_t>(choice)]};
+}
+
+Result<> parse_mpa(std::string_view list, MpaOptions& options) {
+  for (const std::string& word : split_list(list)) {
+    std::size_t index = 0;
+    VERBENA_CHECK(parse_choice("--mpa", word, kMpaNames, index));
+    options.*kMpaFields[index] = true;
+  }
+  return {};
+}
+
+std::string show_mpa(const MpaOptions& options) {
+  std::string list;
+  for (std::size_t i = 0; i < kMpaNames.size(); ++i) {
+    if (options.*kMpaFields[i]) append_listed(list, kMpaNames[i], ",");
+  }
+  return list;
 }
 
 }  // namespace
@@ -70,7 +77,9 @@ Result<> parse_link(std::string_view value, LinkKind& link) {
 Settings::Variables Settings::to_variables() const {
   return {{"VERBENA_NETDEV", join_list(netdevs)},
           {"VERBENA_DEVICE", join_list(devices)},
-          {"VERBENA_LINK", link == LinkKind::ib ? "ib" : ""},
+          {"VERBENA_LINK", show_choice(kLinkNames, link)},
+          {"VERBENA_CONGESTION", show_choice(kCongestionNames, congestion)},
+          {"VERBENA_MPA", show_mpa(mpa)},
           {"VERBENA_FABRIC", fabric == Settings{}.fabric ? "" : fabric},
           {"VERBENA_WIRE", wire ? "1" : ""},
           {"VERBENA_QUIET", quiet ? "1" : ""},
@@ -87,13 +96,29 @@ Result<Settings> Settings::from_variables(const Variables& variables) {
   if (!value("VERBENA_FABRIC").empty()) settings.fabric = value("VERBENA_FABRIC");
   VERBENA_CHECK(check_name("--fabric", settings.fabric));
   for (const std::string& device : settings.devices) VERBENA_CHECK(check_name("--device", device));
-  VERBENA_CHECK(parse_link(value("VERBENA_LINK"), settings.link));
+  VERBENA_CHECK(parse_choice("--link", value("VERBENA_LINK"), kLinkNames, settings.link));
+  VERBENA_CHECK(parse_choice("--congestion", value("VERBENA_CONGESTION"), kCongestionNames,
+                             settings.congestion));
+  VERBENA_CHECK(parse_mpa(value("VERBENA_MPA"), settings.mpa));
   for (const auto& [name, field] : {std::pair{"VERBENA_WIRE", &settings.wire},
                                     {"VERBENA_QUIET", &settings.quiet},
                                     {"VERBENA_EXPECT_TRAFFIC", &settings.expect_traffic}}) {
     VERBENA_CHECK(parse_switch(name, value(name), *field));
   }
   return settings;
+}
+
+std::string Settings::to_lines() const {
+  std::string lines;
+  for (const auto& [name, value] : to_variables()) lines += text("{}={}\n", name, value);
+  return lines;
+}
+
+Result<Settings> Settings::from_lines(std::string_view lines) {
+  Variables variables;
+  std::istringstream in{std::string{lines}};
+  for (std::string name; std::getline(in, name, '=');) std::getline(in, variables[name]);
+  return from_variables(variables);
 }
 
 Settings::Variables Settings::environment() {

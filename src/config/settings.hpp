@@ -13,6 +13,8 @@ struct Settings {
   std::vector<std::string> netdevs;
   std::vector<std::string> devices;
   LinkKind link = LinkKind::roce;
+  Congestion congestion = Congestion::dcqcn;
+  MpaOptions mpa;
   std::string fabric = "default";
   bool wire = false;
   bool quiet = false;
@@ -23,6 +25,9 @@ struct Settings {
   /// Every variable, with an empty value where the setting is the default.
   Variables to_variables() const;
   static Result<Settings> from_variables(const Variables& variables);
+  /// The same as text, with one variable on each line.
+  std::string to_lines() const;
+  static Result<Settings> from_lines(std::string_view lines);
   /// Those of our variables that this process has.
   static Variables environment();
 };

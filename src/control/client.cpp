@@ -5,7 +5,9 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/buffer.hpp"
 #include "config/installation.hpp"
+#include "control/port_states.hpp"
 #include "os/process.hpp"
 #include "os/unix_socket.hpp"
 
@@ -36,12 +38,6 @@ Result<> check_owner(const os::Descriptor& socket, std::string_view fabric) {
   return refuse(EACCES,
                 "user {} holds the socket of your fabric \"{}\"; choose another with --fabric",
                 daemon->uid, fabric);
-}
-
-std::string as_lines(const Settings& settings) {
-  std::string lines;
-  for (const auto& [name, value] : settings.to_variables()) lines += text("{}={}\n", name, value);
-  return lines;
 }
 
 /// Another program was starting a daemon just then, or the daemon was just leaving.
@@ -75,20 +71,25 @@ Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
 }
 
 Result<Client::Answer> Client::exchange(const Request& request, std::span<const int> descriptors) {
-  VERBENA_CHECK(os::send_message(fd(), os::bytes_of(request), descriptors));
-  Answer answer;
-  auto received = os::receive_message(fd(), os::bytes_of(answer.reply));
+  VERBENA_CHECK(os::send_message(fd(), bytes_of(request), descriptors));
+  const Buffer<std::uint8_t> room{sizeof(Reply) + kMaxAttachment};
+  auto received = os::receive_message(fd(), room.slice(0, room.size()));
   if (!received && received.error().code == EAGAIN) {
     shutdown(fd(), SHUT_RDWR);  // A late reply would be taken for the next one.
     return refuse(ETIMEDOUT, "the daemon does not answer; resume or end \"verbena daemon\"");
   }
   VERBENA_CHECK(received);
-  if (answer.reply.version != kVersion || received->size != sizeof answer.reply) {
+  Answer answer;
+  const Bytes message = room.slice(0, std::min(received->size, room.size()));
+  std::memcpy(bytes_of(answer.reply).data(), message.data(),
+              std::min(message.size(), sizeof(Reply)));
+  if (answer.reply.version != kVersion || message.size() < sizeof(Reply)) {
     return refuse(EPROTO,
                   "this fabric's daemon is of another version of Verbena; let its programs "
                   "end, or choose another fabric with --fabric");
   }
   answer.descriptors = std::move(received->descriptors);
+  answer.attachment.assign(message.begin() + sizeof(Reply), message.end());
   return answer;
 }
 
@@ -125,6 +126,11 @@ Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
   return std::move(answer->descriptors[0]);
 }
 
+void Client::update(std::span<Port> ports) {
+  if (const auto answer = call({.ask = Ask::describe_ports}))
+    read_port_states(answer->attachment, ports);
+}
+
 Result<> Client::enlist(std::string_view set, Condition condition) {
   VERBENA_CHECK(
       call({.ask = Ask::enlist, .number = static_cast<std::uint32_t>(condition), .text = set}));
@@ -143,7 +149,7 @@ SlotSet Client::members(std::string_view set) {
 
 Result<Client> Client::open_session(const Settings& settings) {
   VERBENA_TRY(opened,
-              open(settings.fabric, {.ask = Ask::open_session, .text = {as_lines(settings)}}));
+              open(settings.fabric, {.ask = Ask::open_session, .text = {settings.to_lines()}}));
   return std::move(opened.first);
 }
 
@@ -152,18 +158,18 @@ Result<> Client::open_channel(std::uint32_t number, int socket) {
   return {};
 }
 
-Result<Reply> Client::run_command(std::uint32_t channel, Bytes command) {
+Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command) {
   Request request{.ask = Ask::run_command, .number = channel};
   request.data = command;
-  const auto answer = exchange(request);
+  auto answer = exchange(request);
   if (!answer)
     return refuse(ENODEV, "the daemon has gone ({}); create a new channel", answer.error().reason);
-  return answer->reply;
+  return answer;
 }
 
 Result<std::string> find_tree(const Settings& settings) {
   auto opened =
-      Client::open(settings.fabric, {.ask = Ask::find_tree, .text = {as_lines(settings)}});
+      Client::open(settings.fabric, {.ask = Ask::find_tree, .text = {settings.to_lines()}});
   VERBENA_CHECK(opened);
   return std::string{opened->second.reply.text.view()};
 }

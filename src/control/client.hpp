@@ -14,6 +14,7 @@ class Client final : public Directory {
   struct Answer {
     Reply reply;
     std::vector<os::Descriptor> descriptors;
+    std::vector<std::uint8_t> attachment;
   };
 
   /// Connects and makes a first request, starting the daemon if there is none.
@@ -27,6 +28,8 @@ class Client final : public Directory {
   Result<MailboxAccess> find_process(Slot slot) override;
   SlotSet find_members(const Gid& group) override { return members(group_name(group)); }
   Result<os::Descriptor> borrow_socket(const LocalAddress& address);
+  /// Leaves them as they are if the daemon has gone.
+  void update(std::span<Port> ports);
 
   // Named sets of processes: the members of a multicast group, the users of an XRC domain.
   static std::string group_name(const Gid& group) { return "group " + to_string(group); }
@@ -38,7 +41,7 @@ class Client final : public Directory {
   static Result<Client> open_session(const Settings& settings);
   Result<> open_channel(std::uint32_t number, int socket);
   /// The reply may hold an error.
-  Result<Reply> run_command(std::uint32_t channel, Bytes command);
+  Result<Answer> run_command(std::uint32_t channel, Bytes command);
 
  private:
   explicit Client(os::Descriptor socket) : socket_{std::move(socket)} {}

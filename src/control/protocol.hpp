@@ -8,13 +8,14 @@
 #include "base/gid.hpp"
 #include "base/qpn.hpp"
 #include "base/result.hpp"
+#include "wire/mpa.hpp"
 
 /// What a process and the daemon say to each other: one request, then one reply, on a message
 /// socket. Both ends are on one machine, so structures travel as they are.
 namespace verbena::control {
 
 /// Raise it when a message changes, or the layout of a mailbox.
-inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::uint32_t kVersion = 2;
 
 /// One daemon serves each user and fabric in a network namespace.
 inline std::string daemon_address(std::string_view fabric) {
@@ -45,12 +46,13 @@ struct FixedData {
 };
 
 enum class Ask : std::uint32_t {
-  join,           ///< With a mailbox and its doorbell. The reply's `number` is the process's slot.
-  find_process,   ///< In slot `number`. The reply brings its mailbox and doorbell.
-  borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
-  enlist,         ///< In the set named `text`, with `number` a Condition.
-  withdraw,       ///< From the set named `text`.
-  list_members,   ///< Of the set named `text`.
+  join,  ///< With settings in `text`, a mailbox and its doorbell. The reply's `number` is a slot.
+  describe_ports,  ///< The reply's attachment is what write_port_states() makes.
+  find_process,    ///< In slot `number`. The reply brings its mailbox and doorbell.
+  borrow_socket,   ///< Port 4791 of `address`, on interface `number`. The reply brings it.
+  enlist,          ///< In the set named `text`, with `number` a Condition.
+  withdraw,        ///< From the set named `text`.
+  list_members,    ///< Of the set named `text`.
   find_tree,     ///< For the settings in `text`, a variable a line. The reply's `text` is its root.
   open_session,  ///< With the connection manager, for the settings in `text`.
   open_channel,  ///< Numbered `number`, with the daemon's end of its socket.
@@ -69,6 +71,17 @@ struct Request {
   FixedData data;
 };
 
+/// What a command of the connection manager means for an iWARP queue pair.
+struct StreamNews {
+  enum class Kind : std::uint8_t { none, opened, ended };
+  Kind kind = Kind::none;
+  Qpn qpn = 0;
+  wire::mpa::Agreement agreement;  ///< Of one that has opened. The reply brings its socket.
+};
+
+/// A reply may be followed, in the same message, by an attachment of up to this size.
+inline constexpr std::size_t kMaxAttachment = 60 * KiB;
+
 struct Reply {
   std::uint32_t version = kVersion;
   std::int32_t error = 0;  ///< If it is not zero, `text` says why.
@@ -79,6 +92,7 @@ struct Reply {
   // A command has emptied its channel, or the one that it moved an id from.
   bool is_channel_dry = false;
   bool is_old_channel_dry = false;
+  StreamNews stream;
 };
 
 inline Reply refusal(const Refusal& why) { return {.error = why.code, .text = {why.reason}}; }

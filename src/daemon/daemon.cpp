@@ -7,12 +7,12 @@
 #include <sys/stat.h>
 
 #include <csignal>
-#include <sstream>
 
-#include "config/ports.hpp"
+#include "control/port_states.hpp"
 #include "daemon/device_tree.hpp"
 #include "daemon/event_loop.hpp"
 #include "daemon/fabric.hpp"
+#include "daemon/inventory.hpp"
 #include "daemon/ucma/commands.hpp"
 #include "os/clock.hpp"
 #include "os/unix_socket.hpp"
@@ -30,30 +30,20 @@ constexpr Duration kLinger = 1s;
 struct Connection : Watched {
   using Watched::Watched;
   pid_t pid = 0;
+  Inventory::Devices devices;
   std::optional<Slot> slot;
-  std::vector<WirePorts::Lease> leases;
+  std::set<WirePorts::Lease> leases;
   std::optional<ucma::Session> session;
 };
-
-struct Answer {
-  Reply reply;
-  std::vector<int> descriptors;
-};
-
-Result<std::vector<Port>> ports_for(std::string_view settings) {
-  Settings::Variables variables;
-  std::istringstream in{std::string{settings}};
-  for (std::string name; std::getline(in, name, '=');) std::getline(in, variables[name]);
-  return Settings::from_variables(variables).and_then(describe_ports);
-}
 
 class Daemon {
  public:
   Daemon(os::Descriptor epoll, os::Descriptor wire_epoll, os::Descriptor listener,
-         os::Descriptor signals)
+         os::Descriptor signals, os::Descriptor interface_news)
       : loop_{std::move(epoll)},
         wire_{loop_, std::move(wire_epoll),
               [this](const cm::Message& message) { switchboard_.handle(message); }},
+        inventory_{loop_, std::move(interface_news), [this] { follow_devices(); }},
         listener_{loop_, std::move(listener), [this] { accept_one(); }},
         signals_{loop_, std::move(signals), [this] { is_stopping_ = true; }} {}
 
@@ -71,6 +61,13 @@ class Daemon {
   }
 
  private:
+  void follow_devices() {
+    fabric_.announce_news();
+    for (auto& [fd, connection] : connections_) {
+      if (connection.session) switchboard_.follow_devices(*connection.session);
+    }
+  }
+
   void accept_one() {
     os::Descriptor socket{
         accept4(listener_.fd.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
@@ -84,14 +81,17 @@ class Daemon {
   void serve(int fd) {
     Connection& connection = connections_.at(fd);
     Request request;
-    auto received = os::receive_message(fd, os::bytes_of(request));
+    auto received = os::receive_message(fd, bytes_of(request));
     if (received) {
       Result<Answer> answer = refuse(EPROTO, "the request is of another version");
       if (request.version == control::kVersion && received->size == sizeof request) {
         answer = respond(connection, request, received->descriptors);
       }
       if (!answer) answer = Answer{control::refusal(answer.error()), {}};
-      if (os::send_message(fd, os::bytes_of(answer->reply), answer->descriptors)) return;
+      std::vector<std::uint8_t>& message = answer->attachment;
+      message.insert(message.begin(), bytes_of(answer->reply).begin(),
+                     bytes_of(answer->reply).end());
+      if (os::send_message(fd, message, answer->descriptors)) return;
     }
     if (connection.slot) fabric_.leave(*connection.slot);
     while (connection.session && !connection.session->channels.empty()) {
@@ -106,13 +106,14 @@ class Daemon {
     if (request.ask == Ask::find_tree) return find_tree(connection, request);
     if (connection.slot) return respond_to_member(connection, request);
     if (connection.session) return respond_in_session(*connection.session, request, descriptors);
+    if (request.ask != Ask::open_session && (request.ask != Ask::join || descriptors.size() != 2))
+      return refuse(EPROTO, "join the fabric first");
+    VERBENA_TRY(devices, inventory_.find(request.text.view()));
+    connection.devices = devices;
     if (request.ask == Ask::open_session) {
-      VERBENA_TRY(ports, ports_for(request.text.view()));
-      connection.session.emplace().ports = std::move(ports);
+      connection.session.emplace().ports = *devices;
       return Answer{};
     }
-    if (request.ask != Ask::join || descriptors.size() != 2)
-      return refuse(EPROTO, "join the fabric first");
     return fabric_.join({std::move(descriptors[0]), std::move(descriptors[1])}).map([&](Slot slot) {
       connection.slot = slot;
       return Answer{{.number = slot}, {}};
@@ -123,7 +124,7 @@ class Daemon {
                                     std::vector<os::Descriptor>& descriptors) {
     const std::uint32_t channel = request.number;
     if (request.ask == Ask::run_command)
-      return Answer{ucma::run_command(switchboard_, session, channel, request.data.view()), {}};
+      return ucma::run_command(switchboard_, session, channel, request.data.view());
     if (request.ask != Ask::open_channel || descriptors.size() != 1)
       return refuse(EPROTO, "the request is not one for a session");
     session.channels.try_emplace(
@@ -135,7 +136,7 @@ class Daemon {
   Result<Answer> lend_socket(Connection& connection, const LocalAddress& address) {
     VERBENA_TRY(lease, wire_.lease(address));
     VERBENA_TRY(socket, lease->socket_for(*connection.slot));
-    connection.leases.push_back(lease);
+    connection.leases.insert(lease);
     return Answer{{}, {socket}};
   }
 
@@ -148,6 +149,8 @@ class Daemon {
           return Answer{{}, {found->file.get(), found->doorbell.get()}};
         }
         return refuse(ENOENT, "no process has slot {}", request.number);
+      case Ask::describe_ports:
+        return Answer{.attachment = control::write_port_states(*connection.devices)};
       case Ask::borrow_socket:
         return lend_socket(connection, {request.address, request.number});
       case Ask::enlist:
@@ -166,8 +169,8 @@ class Daemon {
   /// The asker hangs up at once, since a shell would trip over a descriptor of ours. So the daemon
   /// watches the process itself, to know how long the tree is needed.
   Result<Answer> find_tree(const Connection& connection, const Request& request) {
-    auto root = ports_for(request.text.view()).and_then([this](const auto& ports) {
-      return trees_.find(ports);
+    auto root = inventory_.find(request.text.view()).and_then([this](const auto& ports) {
+      return trees_.find(*ports);
     });
     VERBENA_CHECK(root);
     const pid_t pid = connection.pid;
@@ -180,7 +183,8 @@ class Daemon {
 
   EventLoop loop_;
   WirePorts wire_;
-  ucma::Switchboard switchboard_{wire_};
+  ucma::Switchboard switchboard_{loop_, wire_};
+  Inventory inventory_;
   DeviceTrees trees_;
   Watched listener_;
   Watched signals_;
@@ -228,7 +232,10 @@ Result<> run_daemon() {
   VERBENA_TRY(signals, catch_ending_signals());
   VERBENA_TRY(epoll, os::make_epoll());
   VERBENA_TRY(wire_epoll, os::make_epoll());
-  Daemon{std::move(epoll), std::move(wire_epoll), std::move(listener), std::move(signals)}.run();
+  VERBENA_TRY(interface_news, os::watch_interfaces());
+  Daemon{std::move(epoll), std::move(wire_epoll), std::move(listener), std::move(signals),
+         std::move(interface_news)}
+      .run();
   return {};
 }
 

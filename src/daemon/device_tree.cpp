@@ -33,25 +33,28 @@ std::string all_cpus_mask() {
 }
 
 void describe_port(const Port& port, const std::string& folder, Files& files) {
-  const bool is_roce = port.kind == LinkKind::roce;
+  const bool is_ethernet = port.kind != LinkKind::ib;
   files[folder + "state"] = port.is_up ? "4: ACTIVE" : "1: DOWN";
   files[folder + "phys_state"] = port.is_up ? "5: LinkUp" : "3: Disabled";
-  files[folder + "link_layer"] = is_roce ? "Ethernet" : "InfiniBand";
+  files[folder + "link_layer"] = is_ethernet ? "Ethernet" : "InfiniBand";
   files[folder + "rate"] = identity::kRate;
   files[folder + "lid"] = text("{:#x}", port.lid);
-  files[folder + "lid_mask_count"] = text("{}", is_roce ? 0 : Port::kLidMaskBits);
-  files[folder + "sm_lid"] = text("{:#x}", is_roce ? 0 : identity::kManagerLid);
+  files[folder + "lid_mask_count"] = text("{}", is_ethernet ? 0 : Port::kLidMaskBits);
+  files[folder + "sm_lid"] = text("{:#x}", is_ethernet ? 0 : identity::kManagerLid);
   files[folder + "sm_sl"] = "0";
   files[folder + "cap_mask"] = text("{:#010x}", identity::port_capabilities(port.kind));
   for (std::size_t i = 0; i < port.pkeys.size(); ++i) {
     files[text("{}pkeys/{}", folder, i)] = text("{:#06x}", port.pkeys[i]);
   }
-  for (std::size_t i = 0; i < limits::kGids; ++i) {
-    const GidEntry entry = i < port.gids.size() ? port.gids[i] : GidEntry{};
+  std::vector<GidEntry> table = port.shown_gids();
+  table.resize(static_cast<std::size_t>(identity::gid_table_size(port)));
+  for (std::size_t i = 0; i < table.size(); ++i) {
+    const GidEntry& entry = table[i];
     files[text("{}gids/{}", folder, i)] = in_groups(entry.gid.bytes);
     if (entry.gid.is_zero()) continue;
-    files[text("{}gid_attrs/types/{}", folder, i)] = is_roce ? "RoCE v2" : "IB/RoCE v1";
-    if (is_roce) files[text("{}gid_attrs/ndevs/{}", folder, i)] = entry.interface;
+    files[text("{}gid_attrs/types/{}", folder, i)] =
+        port.kind == LinkKind::roce ? "RoCE v2" : "IB/RoCE v1";
+    if (is_ethernet) files[text("{}gid_attrs/ndevs/{}", folder, i)] = entry.interface;
   }
 }
 
@@ -59,14 +62,14 @@ void describe_device(const Port& port, Files& files) {
   const std::string folder = text("sys/class/infiniband/{}/", port.name);
   std::array<std::uint8_t, 8> guid{};
   Writer{guid}.put<std::uint64_t>(port.guid);
-  files[folder + "node_type"] = "1: CA";
+  files[folder + "node_type"] = port.is_iwarp() ? "4: RNIC" : "1: CA";
   files[folder + "node_guid"] = files[folder + "sys_image_guid"] = in_groups(guid);
   files[folder + "node_desc"] = "Verbena software RDMA adapter";
   files[folder + "fw_ver"] = identity::kVersion;
   files[folder + "board_id"] = files[folder + "hca_type"] = "verbena";
   files[folder + "device/numa_node"] = "-1";
   files[folder + "device/local_cpus"] = all_cpus_mask();
-  if (port.kind == LinkKind::roce) {
+  if (port.kind != LinkKind::ib) {
     files[folder + "parent"] = port.gids[0].interface;
     files[text("{}device/net/{}/", folder, port.gids[0].interface)] = "";
   }

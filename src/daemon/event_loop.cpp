@@ -6,9 +6,10 @@
 
 namespace verbena {
 
-EventLoop::Watch::Watch(EventLoop& loop, int fd, std::function<void()> handler)
+EventLoop::Watch::Watch(EventLoop& loop, int fd, std::function<void()> handler,
+                        std::uint32_t events)
     : loop_{loop}, fd_{fd} {
-  epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
+  epoll_event event{.events = events, .data = {.fd = fd}};
   epoll_ctl(loop_.epoll_.get(), EPOLL_CTL_ADD, fd, &event);
   loop_.handlers_[fd] = std::move(handler);
 }

@@ -8,13 +8,13 @@
 
 namespace verbena {
 
-/// Calls a handler whenever its descriptor is readable.
+/// Calls a handler whenever its descriptor is ready: readable, unless it asks for other events.
 class EventLoop {
  public:
   /// Keeps a handler registered. It must go before its descriptor is closed.
   class Watch {
    public:
-    Watch(EventLoop& loop, int fd, std::function<void()> handler);
+    Watch(EventLoop& loop, int fd, std::function<void()> handler, std::uint32_t events = EPOLLIN);
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
     ~Watch();

@@ -1,5 +1,7 @@
 #include "daemon/fabric.hpp"
 
+#include <sys/eventfd.h>
+
 namespace verbena {
 
 Result<Slot> Fabric::join(MailboxAccess access) {
@@ -56,6 +58,13 @@ SlotSet Fabric::members(const std::string& set) const {
 
 void Fabric::announce_change() {
   for (auto& [slot, process] : processes_) ++process.mailbox->fabric_version;
+}
+
+void Fabric::announce_news() {
+  for (auto& [slot, process] : processes_) {
+    ++process.mailbox->news_version;
+    eventfd_write(process.access.doorbell.get(), 1);
+  }
 }
 
 }  // namespace verbena

@@ -20,6 +20,9 @@ class Fabric {
   void withdraw(Slot slot, const std::string& set);
   SlotSet members(const std::string& set) const;
 
+  /// Wakes every process to ask what has changed.
+  void announce_news();
+
  private:
   struct Process {
     MailboxAccess access;

@@ -6,8 +6,7 @@ namespace verbena {
 namespace {
 
 LocalAddress source_of(const Port& port, const Envelope& envelope) {
-  const GidEntry* const entry = port.find_gid(envelope.source);
-  return {envelope.source, entry != nullptr ? entry->interface_index : 0};
+  return {envelope.source, port.interface_of(envelope.source)};
 }
 
 /// On a loopback interface every member of a group is local, and shared memory reaches them all.
@@ -34,14 +33,18 @@ Result<std::unique_ptr<Attachment>> Attachment::create(const Settings& settings,
   auto tally = control::Tally::create();
   VERBENA_CHECK(tally);
   for (const Port& port : ports) (*tally)->ports[port.index].device = {port.name};
-  auto joined = control::Client::open(settings.fabric, {.ask = control::Ask::join},
+  auto joined = control::Client::open(settings.fabric,
+                                      {.ask = control::Ask::join, .text = {settings.to_lines()}},
                                       std::array{endpoint->file.get(), endpoint->doorbell.fd()});
   VERBENA_CHECK(joined);
 
   std::unique_ptr<Attachment> attachment{new Attachment{
       {ports, notices, std::move(joined->first), static_cast<Slot>(joined->second.reply.number),
        std::move(*endpoint), std::move(*tally)}}};
-  if (std::ranges::any_of(ports, [](const Port& port) { return !port.netdev.empty(); })) {
+  if (settings.link == LinkKind::iwarp) {
+    VERBENA_TRY(epoll, os::make_epoll());
+    attachment->streams_ = std::make_unique<Streams>(std::move(epoll));
+  } else if (std::ranges::any_of(ports, [](const Port& port) { return !port.netdev.empty(); })) {
     VERBENA_TRY(epoll, os::make_epoll());
     LinkListener& listener = *attachment;
     attachment->wire_ = std::make_unique<UdpLink>(listener, settings.wire, std::move(epoll));
@@ -58,9 +61,10 @@ Attachment::Attachment(Parts parts)
       dispatcher_{parts.slot, os::random_number(), *this} {}
 
 Result<> Attachment::open_port(const Port& port) {
-  if (port.netdev.empty()) return {};
+  if (port.netdev.empty() || !wire_) return {};
+  open_ports_.set(port.index);
   for (const GidEntry& entry : port.gids) {
-    if (wire_->receives_for(entry.gid)) continue;
+    if (entry.gid.is_zero() || wire_->receives_for(entry.gid)) continue;
     auto socket = daemon_.borrow_socket({entry.gid, entry.interface_index});
     VERBENA_CHECK(socket);
     VERBENA_CHECK(wire_->add_inlet({std::move(*socket), entry.gid, entry.gid}));
@@ -68,11 +72,33 @@ Result<> Attachment::open_port(const Port& port) {
   return {};
 }
 
+void Attachment::follow(const Port& before, const Port& port) {
+  if (!open_ports_[port.index]) return;
+  for (const GidEntry& entry : before.gids) {
+    if (port.find_gid(entry.gid) == nullptr) wire_->remove_inlets(entry.gid);
+  }
+  if (const auto opened = open_port(port); !opened)
+    notices_.explain("{} cannot receive on a new address: {}", port.name, opened.error().reason);
+}
+
 void Attachment::close_ports() {
   if (!wire_) return;
   for (const Port& port : ports_) {
     for (const GidEntry& entry : port.gids) wire_->remove_inlets(entry.gid);
   }
+}
+
+// Queue pairs
+
+void Attachment::transmit(QueuePair& qp, Instant now) {
+  if (streams_) return streams_->review(qp);
+  dispatcher_.review(qp);
+  dispatcher_.transmit(now, Dispatcher::Acks::send);
+}
+
+void Attachment::remove(QueuePair& qp) {
+  if (streams_) streams_->remove(qp);
+  dispatcher_.remove(qp);
 }
 
 // Routes
@@ -165,6 +191,7 @@ void Attachment::leave_group(const Gid& group) {
 Progress Attachment::step(Instant now, bool is_spinning, Dispatcher::Acks acks) {
   now_ = now;
   progress_ = {};
+  if (streams_) streams_->step(progress_);
   local_.receive();
   if (wire_) {
     is_reading_wire_ = true;
@@ -181,7 +208,7 @@ void Attachment::on_packet(const wire::Packet& packet) {
   const wire::OpcodeTraits& traits = packet.header.traits();
   progress_.has_worked = true;
   if (!traits.is_response() && traits.operation != wire::Operation::send &&
-      traits.trailer == wire::Trailer::none) {
+      traits.trailer == wire::Trailer::none && traits.service != wire::Service::cnp) {
     progress_.served_one_sided = true;
   }
   if (is_reading_wire_) ++counters_at(packet.envelope->destination)[Counter::wire_packets_received];

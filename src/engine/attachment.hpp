@@ -3,16 +3,11 @@
 #include "control/client.hpp"
 #include "control/tally.hpp"
 #include "engine/dispatcher.hpp"
+#include "engine/streams.hpp"
 #include "link/local_link.hpp"
 #include "link/udp_link.hpp"
 
 namespace verbena {
-
-/// What one step got done.
-struct Progress {
-  bool has_worked = false;
-  bool served_one_sided = false;  ///< A request came that the program will never hear of.
-};
 
 /// A process's place on the fabric: its slot, its links and the queue pairs that use them.
 /// It exists while a device is open. The engine's lock guards it.
@@ -26,12 +21,20 @@ class Attachment final : Router, LinkListener {
   LocalLink& local_link() { return local_; }
   Counters& counters(const Port& port) { return tally_->ports[port.index].counters; }
   /// Readable when something has come over the wire; -1 if there is no wire.
-  int wire_fd() const { return wire_ ? wire_->fd() : -1; }
+  int wire_fd() const { return streams_ ? streams_->fd() : wire_ ? wire_->fd() : -1; }
+  /// Null unless the devices are iWARP.
+  Streams* streams() { return streams_.get(); }
 
   /// Starts receiving for a port's addresses, if it is on the wire.
   Result<> open_port(const Port& port);
+  /// Does so for the addresses that an open port has gained, and stops for those it has lost.
+  void follow(const Port& before, const Port& port);
   /// Stops receiving from the wire, so that a new daemon can have the addresses.
   void close_ports();
+
+  /// Call after posting to a queue pair or changing it.
+  void transmit(QueuePair& qp, Instant now);
+  void remove(QueuePair& qp);
 
   Result<> attach_to_group(QueuePair& qp, const Gid& group);
   Result<> detach_from_group(QueuePair& qp, const Gid& group);
@@ -56,6 +59,8 @@ class Attachment final : Router, LinkListener {
   os::Mapped<control::Tally> tally_;
   LocalLink local_;
   std::unique_ptr<UdpLink> wire_;
+  std::unique_ptr<Streams> streams_;
+  std::bitset<limits::kDevices> open_ports_;
   Dispatcher dispatcher_;
 
   // Of the step under way.

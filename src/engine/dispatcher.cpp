@@ -1,11 +1,14 @@
 #include "engine/dispatcher.hpp"
 
+#include "verbs/rates.hpp"
+#include "wire/network_header.hpp"
+
 namespace verbena {
 namespace {
 
-// In SendWindow's measure: a queue pair's turn, and one call's share for one kind of traffic.
-constexpr std::uint64_t kTurnCost = SendWindow::cost(48 * KiB, 0);
-constexpr std::uint64_t kBatchCost = SendWindow::cost(256 * KiB, 0);
+// As a Load's cost: a queue pair's turn, and one call's share for one kind of traffic.
+constexpr std::uint64_t kTurnCost = Load{48 * KiB}.cost();
+constexpr std::uint64_t kBatchCost = Load{256 * KiB}.cost();
 
 constexpr Duration kRetryFullRing = 1ms;  // In case the reader's wake-up is missed.
 constexpr Duration kDatagramPatience = 100ms;
@@ -13,8 +16,13 @@ constexpr Duration kDatagramPatience = 100ms;
 /// A socket takes both our peer's requests and the answers to our own reads, and Linux gives a
 /// quarter of its buffer back late. More than 1 MiB in flight only adds delay.
 std::uint64_t window_for(const Route::Traits& traits) {
-  if (traits.socket_bytes == 0) return SendWindow::kUnlimited;
+  if (traits.socket_bytes == 0) return Carrier::Traits{}.window;
   return std::min<std::uint64_t>(traits.socket_bytes * 3 / 8, 1 * MiB);
+}
+
+/// Of a FairLine: the precedence bits of the traffic class or, on InfiniBand, the service level.
+unsigned class_of(const Envelope& envelope) {
+  return envelope.source_lid != 0 ? envelope.service_level % 8U : envelope.traffic_class / 32U;
 }
 
 /// For queue pairs that no longer belong to a port.
@@ -22,11 +30,11 @@ Counters uncounted;
 
 }  // namespace
 
-Dispatcher::Lane::Lane(Route& way)
+Dispatcher::Lane::Lane(Route& way, Congestion algorithm)
     : route{way},
       is_wire{way.traits().is_wire},
-      carrier{way.traits().train_bytes, way.traits().min_timeout,
-              SendWindow{window_for(way.traits())}} {}
+      carrier{{way.traits().train_bytes, way.traits().min_timeout, window_for(way.traits())},
+              is_wire ? algorithm : Congestion::none} {}
 
 Dispatcher::Dispatcher(Slot slot, std::uint32_t seed, Router& router)
     : slot_{slot}, router_{router}, seats_(kQpsPerSlot), next_seat_{seed % kQpsPerSlot} {}
@@ -62,10 +70,12 @@ Dispatcher::Seat* Dispatcher::find(Qpn qpn) const {
   return slot_of(qpn) == slot_ ? seats_[qpn % kQpsPerSlot].get() : nullptr;
 }
 
-bool Dispatcher::has(const QueuePair& qp) const {
-  const Seat* const seat = find(qp.number);
-  return seat != nullptr && &seat->qp == &qp;
+QueuePair* Dispatcher::queue_pair(Qpn qpn) const {
+  const Seat* const seat = find(qpn);
+  return seat != nullptr ? &seat->qp : nullptr;
 }
+
+bool Dispatcher::has(const QueuePair& qp) const { return queue_pair(qp.number) == &qp; }
 
 std::vector<QueuePair*> Dispatcher::queue_pairs() const {
   std::vector<QueuePair*> all;
@@ -75,7 +85,14 @@ std::vector<QueuePair*> Dispatcher::queue_pairs() const {
   return all;
 }
 
-void Dispatcher::review(QueuePair& qp) { review(*find(qp.number)); }
+void Dispatcher::review(QueuePair& qp) {
+  Seat& seat = *find(qp.number);
+  if (std::exchange(seat.rate_limit, qp.attributes.rate_limit) != seat.rate_limit) [[unlikely]] {
+    seat.sender.pacer = {};
+    seat.sender.is_paused = false;
+  }
+  review(seat);
+}
 
 /// Puts a queue pair in the lines, and on the timer, that its state now calls for.
 void Dispatcher::review(Seat& seat) {
@@ -83,23 +100,25 @@ void Dispatcher::review(Seat& seat) {
   qp.settle();
 
   const Sender* const sender = qp.sender();
-  if (sender != nullptr && sender->has_work()) {
-    wait_in(lane_for(seat, sender->destination()), qp.is_reliable() ? kRequests : kDatagrams,
-            seat.sender);
+  if (sender != nullptr && sender->has_work() && !seat.sender.is_paused) {
+    wait_in(seat, sender->destination(), qp.is_reliable() ? kRequests : kDatagrams, seat.sender);
   } else {
     seat.sender.place.leave();
   }
 
   const auto owes = qp.receiver() != nullptr ? qp.receiver()->owes() : Receiver::Owes::nothing;
-  if (owes != Receiver::Owes::nothing) {
-    wait_in(lane_for(seat, {&qp.attributes.path, qp.attributes.dest_qp_num}),
+  if (owes != Receiver::Owes::nothing && !seat.receiver.is_paused) {
+    wait_in(seat, {&qp.attributes.path, qp.attributes.dest_qp_num},
             owes == Receiver::Owes::response ? kAnswers : kAcks, seat.receiver);
   } else {
     seat.receiver.place.leave();
   }
 
-  if (const Instant deadline = sender != nullptr ? sender->next_deadline() : kNever;
-      deadline < seat.timer) {
+  Instant deadline = sender != nullptr ? sender->next_deadline() : kNever;
+  for (const Ticket* ticket : {&seat.sender, &seat.receiver}) {
+    if (ticket->is_paused) deadline = std::min(deadline, ticket->pacer.paused_until());
+  }
+  if (deadline < seat.timer) {
     seat.timer = deadline;
     timers_.emplace(deadline, qp.number);
   }
@@ -109,15 +128,16 @@ Dispatcher::Lane& Dispatcher::lane_for(Seat& seat, Destination destination) {
   const auto& [envelope, qpn] = destination;
   if (seat.lane == nullptr || seat.lane_slot != slot_of(qpn) || seat.lane_envelope != *envelope) {
     Route& route = router_.route(seat.qp.port, *envelope, qpn);
-    seat.lane = &lanes_.try_emplace(&route, route).first->second;
+    seat.lane = &lanes_.try_emplace(&route, route, seat.qp.port.congestion).first->second;
     seat.lane_envelope = *envelope;
     seat.lane_slot = slot_of(qpn);
   }
   return *seat.lane;
 }
 
-void Dispatcher::wait_in(Lane& lane, Traffic traffic, Ticket& ticket) {
-  WaitingLine<Seat>& line = lane.lines[traffic];
+void Dispatcher::wait_in(Seat& seat, Destination destination, Traffic traffic, Ticket& ticket) {
+  Lane& lane = lane_for(seat, destination);
+  WaitingLine<Seat>& line = lane.lines[traffic].line(class_of(*destination.envelope));
   if (std::exchange(ticket.line, &line) != &line) ticket.place.leave();
   line.join(ticket.place);
   ready_.join(lane.place);
@@ -149,6 +169,8 @@ void Dispatcher::handle_timeouts(Instant now) {
     Seat* const seat = find(qpn);
     if (seat == nullptr || seat->timer != deadline) continue;
     seat->timer = kNever;
+    for (Ticket* ticket : {&seat->sender, &seat->receiver})
+      ticket->is_paused = ticket->pacer.paused_until() > now;
     if (Sender* const sender = seat->qp.sender()) {
       sender->handle_timeout(now, seat->lane->route.is_peer_behind(seat->mark));
     }
@@ -177,7 +199,7 @@ bool Dispatcher::transmit(Instant now, Acks acks) {
     Lane& lane = ready_.front();
     spent += serve(now, lane, acks);
     lane.place.leave();
-    if (!std::ranges::all_of(lane.lines, &WaitingLine<Seat>::empty)) unfinished_.join(lane.place);
+    if (!std::ranges::all_of(lane.lines, &FairLine<Seat>::empty)) unfinished_.join(lane.place);
   }
   return spent > 0;
 }
@@ -205,17 +227,19 @@ std::uint64_t Dispatcher::serve(Instant now, Lane& lane, Acks acks) {
 }
 
 std::uint64_t Dispatcher::serve_line(Instant now, Lane& lane, Traffic traffic) {
-  WaitingLine<Seat>& line = lane.lines[traffic];
+  FairLine<Seat>& lines = lane.lines[traffic];
   std::uint64_t spent = 0;
-  while (!line.empty()) {
+  while (!lines.empty()) {
     if (spent >= kBatchCost) {
       retry_at_ = now;
       break;
     }
+    WaitingLine<Seat>& line = lines.choose();
     Seat& seat = line.front();
     const std::optional<std::uint64_t> cost = take_turn(now, lane, traffic, seat);
     if (!cost) break;
     spent += *cost;
+    lines.charge(*cost);
     line.pop();
     review(seat);
   }
@@ -235,16 +259,12 @@ std::optional<std::uint64_t> Dispatcher::take_turn(Instant now, Lane& lane, Traf
                                   : qp.receiver()->poll_transmit(lane.carrier, packet_);
     if (offer == Offer::nothing) return spent.value_or(0);
 
-    if (way == Passage::discard) {
-      qp.count(Counter::dropped_ring_full);
-    } else {
-      lane.route.send(packet_);
-      if (is_sender) seat.mark = lane.route.mark();
-      qp.count(Counter::packets_sent);
-      qp.count(Counter::bytes_sent, packet_.payload.size());
-      if (lane.is_wire) qp.count(Counter::wire_packets_sent);
-    }
-    spent = spent.value_or(0) + SendWindow::cost(packet_.payload.size(), 1);
+    if ((packet_.envelope->static_rate | seat.rate_limit) != 0) [[unlikely]]
+      pace(now, seat, is_sender);
+    send(lane, seat, way, is_sender);
+    spent = spent.value_or(0) + Load{packet_.payload.size(), 1}.cost();
+    if ((is_sender ? seat.sender : seat.receiver).is_paused) return spent;
+
     // Each datagram may be for another route, and there is only ever one acknowledgement.
     const bool has_more =
         traffic == kRequests ? qp.sender()->has_work() : traffic == kAnswers && qp.can_receive();
@@ -252,8 +272,41 @@ std::optional<std::uint64_t> Dispatcher::take_turn(Instant now, Lane& lane, Traf
   }
 }
 
+void Dispatcher::send(Lane& lane, Seat& seat, Passage way, bool is_sender) {
+  QueuePair& qp = seat.qp;
+  if (way == Passage::discard) return qp.count(Counter::dropped_ring_full);
+  if (!qp.port.is_up) return qp.count(Counter::dropped_port_down);
+  lane.route.send(packet_);
+  if (is_sender) seat.mark = lane.route.mark();
+  qp.count(Counter::packets_sent);
+  qp.count(Counter::bytes_sent, packet_.payload.size());
+  if (lane.is_wire) qp.count(Counter::wire_packets_sent);
+}
+
+/// The static rate holds for all that a queue pair sends, and the rate limit for its requests.
+void Dispatcher::pace(Instant now, Seat& seat, bool is_sender) {
+  const int megabits = find_rate(&Rate::rate, packet_.envelope->static_rate).megabits;
+  const double limit = is_sender && seat.rate_limit != 0 ? seat.rate_limit * 1e3 : kNoLimit;
+  const std::uint32_t size = packet_.payload.size();
+  const std::uint64_t headers =
+      wire::packet_count(size, packet_.mtu) * (wire::kBthSize + wire::kIcrcSize);
+
+  Ticket& ticket = is_sender ? seat.sender : seat.receiver;
+  ticket.pacer.charge(now, size + headers,
+                      std::min(limit, megabits > 0 ? megabits * 1e6 : kNoLimit) / 8);
+  ticket.is_paused = ticket.pacer.paused_until() > now;
+  // Otherwise the requester would take its own pause for the peer's silence.
+  if (ticket.is_paused && is_sender && seat.qp.is_reliable()) packet_.header.ack_requested = true;
+}
+
 Dispatcher::Passage Dispatcher::passage(Instant now, Lane& lane, Traffic traffic) {
-  if (traffic == kRequests && lane.carrier.window.is_full()) return Passage::closed;
+  if (traffic == kRequests) {
+    if (lane.carrier.is_full()) return Passage::closed;
+    if (lane.carrier.paused_until() > now) {
+      retry_at_ = std::min(retry_at_, lane.carrier.paused_until());
+      return Passage::closed;
+    }
+  }
   if (lane.route.has_room(traffic == kAcks ? Route::Need::acknowledgement
                                            : Route::Need::any_packet)) {
     if (traffic != kAcks) lane.full_since = kNever;

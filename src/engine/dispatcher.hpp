@@ -5,6 +5,7 @@
 #include <queue>
 #include <unordered_map>
 
+#include "base/fair_line.hpp"
 #include "link/link.hpp"
 #include "transport/queue_pair.hpp"
 
@@ -35,6 +36,8 @@ class Dispatcher {
   Result<> add(QueuePair& qp, Counters& port_counters);
   void remove(QueuePair& qp);
   bool has(const QueuePair& qp) const;
+  /// Null if there is none with this number.
+  QueuePair* queue_pair(Qpn qpn) const;
   std::vector<QueuePair*> queue_pairs() const;
 
   /// The queue pairs of this process in each multicast group.
@@ -61,12 +64,12 @@ class Dispatcher {
 
   /// A route, and the queue pairs that wait to send on it.
   struct Lane {
-    explicit Lane(Route& way);
+    Lane(Route& way, Congestion algorithm);
 
     Route& route;
     bool is_wire;
     Carrier carrier;
-    std::array<WaitingLine<Seat>, kTrafficKinds> lines;
+    std::array<FairLine<Seat>, kTrafficKinds> lines;
     Place<Lane> place{this};
     unsigned first_served = 0;
     Instant full_since = kNever;
@@ -78,6 +81,8 @@ class Dispatcher {
     explicit Ticket(Seat* seat) : place{seat} {}
     Place<Seat> place;
     const WaitingLine<Seat>* line = nullptr;
+    Pacer pacer;  ///< For its static rate and rate limit.
+    bool is_paused = false;
   };
 
   struct Seat {
@@ -89,6 +94,7 @@ class Dispatcher {
     Lane* lane = nullptr;  ///< The one last looked up, for...
     Envelope lane_envelope;
     Slot lane_slot = 0;
+    std::uint32_t rate_limit = 0;
     std::uint32_t mark = 0;  ///< Of its latest request.
     Instant timer = kNever;  ///< Its entry in `timers_`. An entry that is early is put back later.
   };
@@ -98,12 +104,14 @@ class Dispatcher {
   Seat* find(Qpn qpn) const;
   void review(Seat& seat);
   Lane& lane_for(Seat& seat, Destination destination);
-  void wait_in(Lane& lane, Traffic traffic, Ticket& ticket);
+  void wait_in(Seat& seat, Destination destination, Traffic traffic, Ticket& ticket);
 
   std::uint64_t serve(Instant now, Lane& lane, Acks acks);
   std::uint64_t serve_line(Instant now, Lane& lane, Traffic traffic);
   std::optional<std::uint64_t> take_turn(Instant now, Lane& lane, Traffic traffic, Seat& seat);
   enum class Passage : std::uint8_t { open, closed, discard };
+  void send(Lane& lane, Seat& seat, Passage way, bool is_sender);
+  void pace(Instant now, Seat& seat, bool is_sender);
   Passage passage(Instant now, Lane& lane, Traffic traffic);
 
   Slot slot_;

@@ -52,7 +52,7 @@ Result<> Engine::open_device(const Port& port, EventTarget& events) {
     return attached;
   }
   const Hold hold{*this};
-  open_devices_.push_back(&events);
+  open_devices_[&events] = &port;
   return {};
 }
 
@@ -60,7 +60,7 @@ void Engine::close_device(EventTarget& events) {
   const std::scoped_lock lifecycle{lifecycle_};
   {
     const Hold hold{*this};
-    std::erase(open_devices_, &events);
+    open_devices_.erase(&events);
   }
   if (open_devices_.empty()) detach();
 }
@@ -78,9 +78,9 @@ Result<> Engine::attach(const Port& port) {
   detach();
   auto created = Attachment::create(settings_, ports_, notices_);
   VERBENA_CHECK(created);
-  VERBENA_CHECK((*created)->open_port(port));
-
   const Hold hold{*this};
+  follow_ports(**created);
+  VERBENA_CHECK((*created)->open_port(port));
   if (auto started = service_.emplace(*this, **created).start(); !started) {
     service_.reset();
     return started;
@@ -109,12 +109,24 @@ void Engine::lose_fabric() {
   notices_.explain(
       "the daemon has gone, or the program closed our descriptors, so the device has failed "
       "(IBV_EVENT_DEVICE_FATAL); close it and open it again");
-  for (EventTarget* device : open_devices_) notices_.raise(*device, IBV_EVENT_DEVICE_FATAL);
+  for (const auto& [device, port] : open_devices_) notices_.raise(*device, IBV_EVENT_DEVICE_FATAL);
   for (QueuePair* qp : attachment_->dispatcher().queue_pairs()) {
     qp->stop();
-    attachment_->dispatcher().remove(*qp);
+    attachment_->remove(*qp);
   }
   attachment_->close_ports();
+}
+
+void Engine::follow_ports(Attachment& attachment) {
+  const std::vector<Port> old_ports = ports_;
+  attachment.daemon().update(ports_);
+  for (const Port& port : ports_) attachment.follow(old_ports[port.index], port);
+  for (const auto& [device, port] : open_devices_) {
+    const Port& before = old_ports[port->index];
+    if (port->is_up != before.is_up)
+      notices_.raise(*device, port->is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+    if (port->shown_gids() != before.shown_gids()) notices_.raise(*device, IBV_EVENT_GID_CHANGE);
+  }
 }
 
 void Engine::before_fork() {
@@ -156,7 +168,7 @@ Result<> Engine::add(QueuePair& qp) {
 void Engine::remove(QueuePair& qp) {
   if (check_live(qp)) {
     catch_up(qp);
-    attachment_->dispatcher().remove(qp);
+    attachment_->remove(qp);
   }
   qp.discard_work();
 }
@@ -183,6 +195,26 @@ Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask)
   return {};
 }
 
+Result<> Engine::handle(const control::StreamNews& news, os::Descriptor socket) {
+  const Hold hold{*this};
+  Streams* const streams = attachment() != nullptr ? attachment_->streams() : nullptr;
+  QueuePair* const qp =
+      streams != nullptr ? attachment_->dispatcher().queue_pair(news.qpn) : nullptr;
+  if (news.kind == control::StreamNews::Kind::ended) {
+    if (qp != nullptr) streams->finish(*qp);
+    return {};
+  }
+  if (qp != nullptr && qp->state() <= IBV_QPS_RTR) {
+    streams->adopt(*qp, std::move(socket), news.agreement);
+    return {};
+  }
+  TcpConnection{std::move(socket)}.abort();
+  return refuse(EINVAL,
+                "the process has no idle QP {:#x} to give the iWARP connection to; create one "
+                "before connecting or accepting",
+                news.qpn);
+}
+
 /// Before a queue pair stops, does what a card would have done long since: takes in what has come
 /// for it, and sends the acknowledgement that was waiting for company.
 void Engine::catch_up(const QueuePair& qp) {
@@ -198,8 +230,7 @@ void Engine::transmit(QueuePair& qp) {
   if (attachment() == nullptr || !attachment_->dispatcher().has(qp)) [[unlikely]]
     return qp.settle();
   ++posts_;
-  attachment_->dispatcher().review(qp);
-  attachment_->dispatcher().transmit(os::now(), Acks::send);
+  attachment_->transmit(qp, os::now());
 }
 
 void Engine::arm(CompletionQueue& queue, bool solicited_only) {

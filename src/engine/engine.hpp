@@ -42,6 +42,9 @@ class Engine {
   /// Sends what peers are still owed, when the program exits with a device open.
   void finish();
 
+  /// Acts on what the connection manager says of an iWARP queue pair's connection.
+  Result<> handle(const control::StreamNews& news, os::Descriptor socket);
+
   // The three parts of pthread_atfork. The child lets go of all that it shares with its parent.
   void before_fork();
   void after_fork_in_parent();
@@ -75,18 +78,19 @@ class Engine {
   void send_owed_responses();
   Instant next_deadline() const;
   void lose_fabric();
+  void follow_ports(Attachment& attachment);
 
   std::uint32_t polls() const { return polls_.load(std::memory_order_relaxed); }
   std::uint32_t calls() const { return polls() + posts_; }
 
   const Settings settings_;
-  const std::vector<Port> ports_;
+  std::vector<Port> ports_;
 
   std::mutex lifecycle_;  ///< Taken before `lock_`, to attach and detach.
   EngineLock lock_;
   Memory memory_;
   Notices notices_;
-  std::vector<EventTarget*> open_devices_;
+  std::map<EventTarget*, const Port*> open_devices_;
   std::unique_ptr<Attachment> attachment_;
   std::optional<ServiceThread> service_;
   bool is_lost_ = false;

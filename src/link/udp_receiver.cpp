@@ -20,6 +20,8 @@ std::optional<std::size_t> read_controls(msghdr& message, Envelope& envelope) {
       datagram_size = value;
     } else if (control->cmsg_type == IP_TOS || control->cmsg_type == IPV6_TCLASS) {
       envelope.traffic_class = static_cast<std::uint8_t>(value);
+    } else if (control->cmsg_type == os::kReceiveFlowLabel) {
+      envelope.flow_label = ntohl(static_cast<std::uint32_t>(value)) & wire::kFlowLabelMask;
     } else {
       envelope.hop_limit = static_cast<std::uint8_t>(value);
     }

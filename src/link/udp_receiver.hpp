@@ -29,7 +29,7 @@ class UdpReceiver {
   struct Arrival {
     os::SocketAddress source;
     iovec data;
-    alignas(cmsghdr) std::array<char, 3 * CMSG_SPACE(sizeof(int))> controls;
+    alignas(cmsghdr) std::array<char, 4 * CMSG_SPACE(sizeof(int))> controls;
   };
 
   void prepare(std::size_t index);

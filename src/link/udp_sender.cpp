@@ -79,12 +79,14 @@ std::size_t UdpSender::send(std::span<const Run> runs) {
   std::array<mmsghdr, kMaxRuns> messages;
   std::array<iovec, kMaxRuns> data;
   std::array<SegmentControl, kMaxRuns> controls;
+  os::SocketAddress destination = path_->destination;
+  destination.set_flow_label(path_->socket->flow_label);
   for (std::size_t i = 0; i < runs.size(); ++i) {
     const Run& run = runs[i];
     data[i] = {&buffer_[run.offset], run.bytes};
     msghdr& message = messages[i].msg_hdr;
-    message = {.msg_name = const_cast<sockaddr*>(path_->destination.get()),
-               .msg_namelen = path_->destination.size(),
+    message = {.msg_name = destination.get(),
+               .msg_namelen = destination.size(),
                .msg_iov = &data[i],
                .msg_iovlen = 1};
     if (run.datagrams > 1) controls[i].attach(message, run.datagram_size);
@@ -117,7 +119,8 @@ void UdpSender::report_loss(const Run& run) {
             ? ""
             : text("cannot send {} to {}: {}; check {}", counted(run.datagram_size, "byte"),
                    to_string(path_->flow.destination), os::describe_error(error),
-                   error == EMSGSIZE ? "the path MTU" : "the interface and its routes"));
+                   error == EMSGSIZE ? "the path MTU, which is too large for the route"
+                                     : "the interface and its routes"));
   }
 }
 

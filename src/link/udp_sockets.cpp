@@ -35,6 +35,7 @@ Result<os::Descriptor> open_receiving_socket(const os::SocketAddress& address, i
   } else {
     set_option(*socket, SOL_IPV6, IPV6_RECVTCLASS, kOn);
     set_option(*socket, SOL_IPV6, IPV6_RECVHOPLIMIT, kOn);
+    set_option(*socket, SOL_IPV6, os::kReceiveFlowLabel, kOn);
     set_option(*socket, SOL_UDP, UDP_NO_CHECK6_RX, kOn);  // Cards and rxe send no UDP checksum.
   }
   if (bind(socket->get(), address.get(), address.size()) == 0) return socket;
@@ -91,6 +92,8 @@ Result<SendingSocket> open_sending_socket(const LocalAddress& address) {
     set_option(*socket, SOL_IP, IP_MULTICAST_IF, ip_mreqn{.imr_ifindex = interface});
   } else {
     set_option(*socket, SOL_IPV6, IPV6_DONTFRAG, kOn);
+    set_option(*socket, SOL_IPV6, IPV6_AUTOFLOWLABEL, kOff);
+    set_option(*socket, SOL_IPV6, os::kSendFlowLabel, kOn);
     set_option(*socket, SOL_IPV6, IPV6_MULTICAST_IF, interface);
   }
 
@@ -108,6 +111,7 @@ void SendingSocket::mark_for(const Envelope& envelope) {
   if (is_marked_for(envelope)) return;
   traffic_class = envelope.traffic_class;
   hop_limit = envelope.hop_limit;
+  flow_label = envelope.flow_label;
   const bool is_ipv4 = envelope.source.is_ipv4();
   const int level = is_ipv4 ? SOL_IP : SOL_IPV6;
   set_option(fd, level, is_ipv4 ? IP_TOS : IPV6_TCLASS, traffic_class);

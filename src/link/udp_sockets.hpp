@@ -39,10 +39,12 @@ struct SendingSocket {
   std::uint16_t port;
   int traffic_class = 0;
   int hop_limit = -1;
+  std::uint32_t flow_label = 0;  ///< This one goes with each destination address.
 
   // What goes in the IP header stays set on the socket. That is cheaper than saying it each time.
   bool is_marked_for(const Envelope& envelope) const {
-    return traffic_class == envelope.traffic_class && hop_limit == envelope.hop_limit;
+    return traffic_class == envelope.traffic_class && hop_limit == envelope.hop_limit &&
+           flow_label == envelope.flow_label;
   }
   void mark_for(const Envelope& envelope);
 };

@@ -1,6 +1,7 @@
 #include "os/network.hpp"
 
 #include <ifaddrs.h>
+#include <linux/rtnetlink.h>
 #include <net/if.h>
 #include <sys/ioctl.h>
 
@@ -78,6 +79,28 @@ Result<std::vector<Interface>> list_interfaces() {
   }
   for (Interface& interface : interfaces) add_details(interface, *any_socket);
   return interfaces;
+}
+
+Result<Descriptor> watch_interfaces() {
+  VERBENA_TRY(news,
+              adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE),
+                    "watch the network interfaces"));
+  const sockaddr_nl topics{.nl_family = AF_NETLINK,
+                           .nl_groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
+  if (bind(news.get(), reinterpret_cast<const sockaddr*>(&topics), sizeof topics) != 0)
+    return failed_to("watch the network interfaces");
+  return std::move(news);
+}
+
+void drain(const Descriptor& socket) {
+  while (recv(socket.get(), nullptr, 0, MSG_DONTWAIT) >= 0 || errno == ENOBUFS) {
+  }
+}
+
+bool is_tcp_port_free(std::uint16_t port) {
+  const Descriptor probe{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+  const SocketAddress any{Gid::from_ipv4(INADDR_ANY), port};
+  return bind(probe.get(), any.get(), any.size()) == 0;
 }
 
 Result<Descriptor> make_udp_socket(int family) {

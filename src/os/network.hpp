@@ -10,6 +10,10 @@
 
 namespace verbena::os {
 
+// IPV6_FLOWINFO and IPV6_FLOWINFO_SEND, which libc's header lacks.
+inline constexpr int kReceiveFlowLabel = 11;
+inline constexpr int kSendFlowLabel = 33;
+
 /// An IPv4 or IPv6 address and port, as sockets want them.
 class SocketAddress {
  public:
@@ -24,6 +28,9 @@ class SocketAddress {
   int family() const { return v6_.sin6_family; }
   Gid gid() const;
   std::uint16_t port() const { return ntohs(v6_.sin6_port); }
+  void set_flow_label(std::uint32_t label) {
+    if (family() == AF_INET6) v6_.sin6_flowinfo = htonl(label);
+  }
   socklen_t size() const { return family() == AF_INET ? sizeof v4_ : sizeof v6_; }
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&v6_); }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&v6_); }
@@ -48,7 +55,12 @@ struct Interface {
 /// The interfaces of this network namespace.
 Result<std::vector<Interface>> list_interfaces();
 
+/// A socket that is readable when an interface or an address has changed, until it is drained.
+Result<Descriptor> watch_interfaces();
+void drain(const Descriptor& socket);
+
 Result<Descriptor> make_udp_socket(int family);
+bool is_tcp_port_free(std::uint16_t port);
 
 template <class T>
 bool set_option(const Descriptor& socket, int level, int name, const T& value) {

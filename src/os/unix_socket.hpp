@@ -27,11 +27,4 @@ struct Received {
 /// Fails with ECONNRESET once the other end has closed.
 Result<Received> receive_message(int socket, MutableBytes buffer);
 
-template <class T>
-requires std::is_trivially_copyable_v<T>
-auto bytes_of(T& object) {
-  using Byte = std::conditional_t<std::is_const_v<T>, const std::uint8_t, std::uint8_t>;
-  return std::span<Byte>{reinterpret_cast<Byte*>(&object), sizeof object};
-}
-
 }  // namespace verbena::os

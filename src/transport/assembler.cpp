@@ -41,7 +41,7 @@ ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::
       .src_qp = header.traits().deth ? header.source : qp.attributes.dest_qp_num,
       .pkey_index = qp.attributes.pkey_index,
       .slid = envelope.source_lid,
-      .sl = static_cast<std::uint8_t>(envelope.service_level),
+      .sl = envelope.service_level,
       .dlid_path_bits = static_cast<std::uint8_t>(envelope.destination_lid & Port::kPathBits)};
   if (header.traits().trailer == Trailer::immediate) {
     wc.wc_flags = IBV_WC_WITH_IMM;

@@ -1,55 +1,70 @@
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-
 #include "base/bytes.hpp"
-#include "base/time.hpp"
+#include "transport/congestion/pacer.hpp"
 
 namespace verbena {
 
-/// Bounds what all queue pairs together have in flight to one process, so that its socket does not
-/// overflow. It counts what packets cost in a socket's buffer. It halves on loss and grows back.
-class SendWindow {
- public:
-  static constexpr std::uint64_t kUnlimited = 1ULL << 40;
+/// Some packets, as the two limits on what is in flight measure them.
+struct Load {
+  std::uint64_t bytes = 0;
+  std::uint64_t packets = 0;
 
-  /// Linux charges a socket up to twice a packet's size, and for its bookkeeping besides.
-  static constexpr std::uint64_t cost(std::uint64_t bytes, std::uint64_t packets) {
-    return 2 * bytes + KiB * packets;
+  /// In a socket's buffer. Linux charges up to twice a packet's size, and for bookkeeping besides.
+  constexpr std::uint64_t cost() const { return 2 * bytes + KiB * packets; }
+
+  Load& operator+=(const Load& other) {
+    return *this = {bytes + other.bytes, packets + other.packets};
   }
-
-  explicit SendWindow(std::uint64_t ceiling) : ceiling_{ceiling}, limit_{ceiling} {}
-
-  std::uint64_t limit() const { return limit_; }
-  bool is_full() const { return in_flight_ >= limit_; }
-
-  void take(std::uint64_t cost) { in_flight_ += cost; }
-  void release(std::uint64_t cost) { in_flight_ -= cost; }
-
-  void on_delivered(std::uint64_t cost) {
-    if (limit_ < ceiling_) limit_ = std::min(ceiling_, limit_ + 1 + kGrowth * cost / limit_);
+  Load& operator-=(const Load& other) {
+    return *this = {bytes - other.bytes, packets - other.packets};
   }
-  void on_loss() {
-    if (ceiling_ != kUnlimited) limit_ = std::max(limit_ / 2, std::min(kFloor, ceiling_));
-  }
-
- private:
-  static constexpr std::uint64_t kGrowth = 32 * KiB;  ///< For each round trip.
-  static constexpr std::uint64_t kFloor = 128 * KiB;
-
-  std::uint64_t ceiling_;
-  std::uint64_t limit_;
-  std::uint64_t in_flight_ = 0;
 };
 
-/// What the transport needs to know of the way to one peer process.
-struct Carrier {
-  std::uint32_t train_bytes;  ///< The longest train of packets it takes; 0 if it takes none.
-  Duration min_timeout;
-  SendWindow window;
+/// The way to one peer process, as the transport sees it. It limits what all queue pairs together
+/// send there: to what the peer's socket can hold, and to what congestion control allows.
+class Carrier {
+ public:
+  struct Traits {
+    std::uint32_t train_bytes = 0;  ///< The longest train of packets it takes; 0 if it takes none.
+    Duration min_timeout{};
+    std::uint64_t window = UINT64_MAX;  ///< As a Load's cost.
+  };
 
-  std::uint32_t max_payload(std::uint32_t mtu) const { return std::max(train_bytes, mtu); }
+  Carrier(const Traits& traits, Congestion algorithm)
+      : traits_{traits}, control_{CongestionControl::create(algorithm)} {}
+
+  std::uint32_t max_payload(std::uint32_t mtu) const { return std::max(traits_.train_bytes, mtu); }
+  Duration min_timeout() const { return traits_.min_timeout; }
+  /// How many packets of a size make up about half of what may be in flight.
+  std::uint64_t half_window(std::uint32_t mtu) const;
+
+  /// Whether more must wait for an acknowledgement.
+  bool is_full() const {
+    return in_flight_.cost() >= traits_.window ||
+           (control_ &&
+            static_cast<double>(in_flight_.bytes) >= control_->allowance().bytes_in_flight);
+  }
+  /// More must also wait until then.
+  Instant paused_until() const { return pacer_.paused_until(); }
+
+  void on_sent(Instant now, const Load& load);
+  void on_delivered(Instant now, const Load& load, bool was_marked);
+  /// The packets may or may not have arrived, and will be sent again.
+  void on_abandoned(const Load& load) { in_flight_ -= load; }
+  void on_round_trip(Instant now, Duration sample);
+  void on_notification(Instant now);
+  void on_loss(Instant now);
+
+ private:
+  Conditions conditions(Instant now) const;
+
+  Traits traits_;
+  std::unique_ptr<CongestionControl> control_;
+  Pacer pacer_;
+  Load in_flight_;
+  Duration round_trip_{};
+  Instant loss_counts_from_;
 };
 
 }  // namespace verbena

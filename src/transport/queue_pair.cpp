@@ -27,6 +27,7 @@ void QueuePair::apply(const QpAttributes& next) {
   const ibv_qp_state before = std::exchange(attributes, next).qp_state;
   if (migrates) raise(IBV_EVENT_PATH_MIG);
   if (state() == IBV_QPS_RESET) discard_work();
+  if (port.is_iwarp()) return;  // Its stream does the sending and receiving.
   if (state() == IBV_QPS_RTR && before == IBV_QPS_INIT) start_receiving();
   if (state() == IBV_QPS_RTS && sender_ == nullptr) start_sending();
 }
@@ -65,13 +66,27 @@ void QueuePair::halt() {
 }
 
 void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
+  if (packet.header.opcode == wire::kCnpOpcode) [[unlikely]]
+    return handle_notification(now, packet);
   if (!admits(packet)) return;
   count(Counter::packets_received);
   count(Counter::bytes_received, packet.size());
+  if (packet.envelope->has_met_congestion() && packet.size() > 0) [[unlikely]] {
+    count(Counter::ecn_marks_received);
+    if (receiver_) receiver_->note_congestion(now);
+  }
   if (packet.header.traits().is_response()) return sender_->handle_response(now, packet);
   if (state() == IBV_QPS_RTR && std::exchange(awaits_first_packet_, false))
     raise(IBV_EVENT_COMM_EST);
   receiver_->handle_request(packet);
+}
+
+void QueuePair::handle_notification(Instant now, const wire::Packet& packet) {
+  if (sender_ == nullptr) return count(Counter::dropped_qp_not_ready);
+  if (!comes_along(attributes.path, *packet.envelope)) return count(Counter::dropped_wrong_address);
+  count(Counter::packets_received);
+  count(Counter::cnps_received);
+  sender_->handle_notification(now);
 }
 
 bool QueuePair::admits(const wire::Packet& packet) {
@@ -81,6 +96,7 @@ bool QueuePair::admits(const wire::Packet& packet) {
     count(reason);
     return false;
   };
+  if (!port.is_up) return drop(Counter::dropped_port_down);
   if (header.traits().service != service_of(type)) return drop(Counter::dropped_wrong_service);
   if (header.traits().is_response() ? sender_ == nullptr : receiver_ == nullptr) {
     return drop(Counter::dropped_qp_not_ready);

@@ -29,6 +29,7 @@ class QueuePair : public QpContext {
   Receiver* receiver() const { return receiver_.get(); }
 
  private:
+  void handle_notification(Instant now, const wire::Packet& packet);
   bool admits(const wire::Packet& packet);
   bool follows_migration(const wire::Packet& packet);
   void start_receiving();

@@ -16,7 +16,7 @@ constexpr std::uint64_t kMaxPacketsInFlight = 1U << 22;
 constexpr std::uint64_t kMaxPacketsInPart = 1U << 20;
 
 /// A long message asks for an acknowledgement about once for each full GSO batch.
-constexpr std::uint64_t kCostBetweenAckRequests = SendWindow::cost(60 * KiB, 15);
+constexpr std::uint64_t kCostBetweenAckRequests = Load{60 * KiB, 15}.cost();
 
 std::uint64_t end_of(const SendWqe& wqe) { return wqe.placement.first + wqe.placement.packets; }
 
@@ -64,7 +64,7 @@ Destination Requester::destination() const {
 }
 
 Duration Requester::timeout() const {
-  return RetryTimer::timeout_for(qp_.attributes.timeout, carrier_->min_timeout);
+  return RetryTimer::timeout_for(qp_.attributes.timeout, carrier_->min_timeout());
 }
 
 // Sending
@@ -126,8 +126,8 @@ void Requester::start(SendWqe& wqe, const Carrier& carrier) {
   wqe.placement.packets = wire::packet_count(static_cast<std::uint32_t>(wqe.length), mtu);
   if (wqe.opcode == IBV_WR_RDMA_READ) {
     // A responder sends all that is asked of it at once, so ask for no more than half a window.
-    wqe.placement.part_packets = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
-        carrier.window.limit() / 2 / SendWindow::cost(mtu, 1), 1, kMaxPacketsInPart));
+    wqe.placement.part_packets = static_cast<std::uint32_t>(
+        std::clamp<std::uint64_t>(carrier.half_window(mtu), 1, kMaxPacketsInPart));
   }
 }
 
@@ -143,15 +143,18 @@ Segment Requester::next_segment(const SendWqe& wqe, const Carrier& carrier) cons
 
 Offer Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment, wire::Header& header) {
   const std::uint32_t packets = wire::packet_count(segment.size, qp_.mtu());
-  const std::uint64_t cost = SendWindow::cost(segment.size, packets);
-  carrier_->window.take(cost);
-  window_held_ += cost;
-  cost_since_ack_request_ += cost;
+  const Load load{segment.size, packets};
+  carrier_->on_sent(now, load);
+  in_flight_ += load;
+  cost_since_ack_request_ += load.cost();
+  header.ack_requested = header.traits().last() || is_probing_ || carrier_->is_full() ||
+                         carrier_->paused_until() > now ||
+                         cost_since_ack_request_ >= kCostBetweenAckRequests;
 
   if (next_ == unacked_) timer_.start(now, timeout());
   if (next_ < highest_) {
     qp_.count(Counter::retransmissions);
-  } else if (timed_since_ == kNever && header.traits().last()) {
+  } else if (timed_since_ == kNever && header.ack_requested) {
     timed_ = next_;
     timed_since_ = now;
   }
@@ -161,8 +164,6 @@ Offer Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment, wir
   qp_.attributes.sq_psn = psn_of(highest_).value();
   if (next_ == end_of(wqe)) ++cursor_;
 
-  header.ack_requested = header.traits().last() || is_probing_ || carrier_->window.is_full() ||
-                         cost_since_ack_request_ >= kCostBetweenAckRequests;
   if (!header.ack_requested) return Offer::packet;
   cost_since_ack_request_ = 0;
   return Offer::last_of_burst;
@@ -182,6 +183,10 @@ void Requester::handle_response(Instant now, const wire::Packet& packet) {
     return qp_.count(Counter::stale_responses);
   }
   const Sequence sequence = unacked_ + static_cast<Sequence>(ahead);
+  // The data of a read comes this way, and it is we who choose how fast.
+  const bool is_marked_data = packet.size() > 0 && packet.envelope->has_met_congestion();
+  if (is_marked_data) handle_notification(now);
+  was_marked_ = header.becn || is_marked_data;
   if (header.traits().operation == Operation::acknowledge) {
     handle_acknowledgement(now, sequence, header.syndrome);
   } else if (acknowledge_before(now, sequence)) {
@@ -189,12 +194,16 @@ void Requester::handle_response(Instant now, const wire::Packet& packet) {
   }
 }
 
+void Requester::handle_notification(Instant now) {
+  if (carrier_ != nullptr) carrier_->on_notification(now);
+}
+
 void Requester::handle_acknowledgement(Instant now, Sequence sequence, Syndrome syndrome) {
   const Syndrome::Kind kind = syndrome.kind();
   if (kind == Syndrome::Kind::reserved) return qp_.count(Counter::dropped_malformed);
   if (!acknowledge_before(now, kind == Syndrome::Kind::ack ? sequence + 1 : sequence)) return;
   if (kind == Syndrome::Kind::rnr_nak) return handle_rnr_nak(now, syndrome);
-  if (kind == Syndrome::Kind::nak) return handle_nak(syndrome.nak_code());
+  if (kind == Syndrome::Kind::nak) return handle_nak(now, syndrome.nak_code());
   credit_limit_ = syndrome.credits();
   if (credit_limit_) *credit_limit_ += receives_completed_;
 }
@@ -213,7 +222,7 @@ bool Requester::acknowledge_before(Instant now, Sequence sequence) {
   }
   if (reachable > unacked_) advance(now, reachable);
   if (!qp_.can_send()) return false;
-  if (reachable < sequence) recover_loss(Counter::implied_naks);
+  if (reachable < sequence) recover_loss(now, Counter::implied_naks);
   return reachable == sequence;
 }
 
@@ -234,8 +243,8 @@ void Requester::handle_rnr_nak(Instant now, Syndrome syndrome) {
   rnr_wait_ends_ = now + syndrome.rnr_delay();
 }
 
-void Requester::handle_nak(Nak code) {
-  if (code == Nak::sequence) return recover_loss(Counter::sequence_naks_received);
+void Requester::handle_nak(Instant now, Nak code) {
+  if (code == Nak::sequence) return recover_loss(now, Counter::sequence_naks_received);
   qp_.count(Counter::fatal_naks_received);
   qp_.fail_send(failure_for(code, qp_, oldest()));
 }
@@ -279,15 +288,17 @@ Attempt Requester::store_result(const SendWqe& wqe, const wire::Packet& packet) 
 /// Everything before `sequence` is done.
 void Requester::advance(Instant now, Sequence sequence) {
   // Packets are not remembered one by one, so they give back an equal share each.
-  const std::uint64_t released =
-      sequence >= next_ ? window_held_ : window_held_ * (sequence - unacked_) / (next_ - unacked_);
-  window_held_ -= released;
-  carrier_->window.release(released);
-  carrier_->window.on_delivered(released);
-
+  const std::uint64_t packets = sequence - unacked_;
+  const Load delivered = sequence >= next_ || packets >= in_flight_.packets
+                             ? in_flight_
+                             : Load{in_flight_.bytes * packets / in_flight_.packets, packets};
+  in_flight_ -= delivered;
   if (timed_since_ != kNever && sequence > timed_) {
-    timer_.add_round_trip(now - std::exchange(timed_since_, kNever));
+    const Duration round_trip = now - std::exchange(timed_since_, kNever);
+    timer_.add_round_trip(round_trip);
+    carrier_->on_round_trip(now, round_trip);
   }
+  carrier_->on_delivered(now, delivered, was_marked_);
   unacked_ = sequence;
   next_ = std::max(next_, sequence);
   retries_ = rnr_retries_ = 0;
@@ -321,10 +332,10 @@ void Requester::handle_timeout(Instant now, bool peer_is_behind) {
 
   const bool timed_out = timer_.expire(now);
   qp_.count(timed_out ? Counter::timeouts : Counter::tail_probes);
+  if (timed_out) carrier_->on_loss(now);
   go_back();
   is_probing_ = true;
   if (!timed_out) return;
-  carrier_->window.on_loss();
   if (retries_++ >= qp_.attributes.retry_cnt) give_up();
 }
 
@@ -339,17 +350,31 @@ void Requester::give_up() {
     return;
   }
   qp_.fail_send(
-      {IBV_WC_RETRY_EXC_ERR,
-       text("{} did not answer PSN {:#x} in {} of {:.0f} ms; check that it is still there, "
-            "is in RTR or RTS, and agrees on addresses, QP numbers and PSNs",
-            qp_.peer(), psn_of(unacked_).value(), counted(retries_, "timeout"),
-            in_milliseconds(timeout()))});
+      {IBV_WC_RETRY_EXC_ERR, text("{} did not answer PSN {:#x} in {} of {:.0f} ms; {}", qp_.peer(),
+                                  psn_of(unacked_).value(), counted(retries_, "timeout"),
+                                  in_milliseconds(timeout()), things_to_check())});
 }
 
-void Requester::recover_loss(Counter cause) {
+std::string Requester::things_to_check() const {
+  if (!qp_.port.is_up) return text("the port of {} is down; bring it up", qp_.port.name);
+  std::string list =
+      "check that it is still there, is in RTR or RTS, and agrees on addresses, QP numbers and "
+      "PSNs";
+  if (qp_.port.is_local(qp_.attributes.path.destination)) return list;
+  if (qp_.counters[Counter::packets_received] == 0) {
+    list += "; nothing has ever come from it, as when a firewall drops UDP port 4791";
+  }
+  if (oldest().length >= qp_.mtu() && qp_.attributes.path_mtu > IBV_MTU_256) {
+    list +=
+        text("; if small messages pass, a path MTU of {} is too large for the network", qp_.mtu());
+  }
+  return list;
+}
+
+void Requester::recover_loss(Instant now, Counter cause) {
   if (std::exchange(is_recovering_, true)) return qp_.count(Counter::stale_responses);
   qp_.count(cause);
-  carrier_->window.on_loss();
+  carrier_->on_loss(now);
   go_back();
 }
 
@@ -362,7 +387,7 @@ void Requester::go_back() {
 }
 
 void Requester::release_window() {
-  if (carrier_ != nullptr) carrier_->window.release(std::exchange(window_held_, 0));
+  if (carrier_ != nullptr) carrier_->on_abandoned(std::exchange(in_flight_, {}));
 }
 
 }  // namespace verbena

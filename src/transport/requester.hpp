@@ -25,6 +25,7 @@ class Requester final : public Sender {
   Offer poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) override;
   bool is_drained() const override { return qp_.sends.head() == started_; }
   void handle_response(Instant now, const wire::Packet& packet) override;
+  void handle_notification(Instant now) override;
   Instant next_deadline() const override;
   void handle_timeout(Instant now, bool peer_is_behind) override;
 
@@ -47,7 +48,7 @@ class Requester final : public Sender {
   // Answers
   void handle_acknowledgement(Instant now, Sequence sequence, wire::Syndrome syndrome);
   void handle_rnr_nak(Instant now, wire::Syndrome syndrome);
-  void handle_nak(wire::Nak code);
+  void handle_nak(Instant now, wire::Nak code);
   void handle_result(Instant now, const wire::Packet& packet);
   Attempt store_result(const SendWqe& wqe, const wire::Packet& packet);
   bool acknowledge_before(Instant now, Sequence sequence);
@@ -56,8 +57,9 @@ class Requester final : public Sender {
 
   // Recovery
   void go_back();
-  void recover_loss(Counter cause);
+  void recover_loss(Instant now, Counter cause);
   void give_up();
+  std::string things_to_check() const;
   void release_window();
 
   Psn psn_of(Sequence sequence) const { return first_psn_ + static_cast<std::uint32_t>(sequence); }
@@ -76,7 +78,8 @@ class Requester final : public Sender {
   std::optional<LocalFailure> failed_;
 
   std::uint32_t answers_awaited_ = 0;  ///< Read and atomic requests in flight.
-  std::uint64_t window_held_ = 0;
+  Load in_flight_;
+  bool was_marked_ = false;  ///< The latest response told of congestion.
   std::uint64_t cost_since_ack_request_ = 0;
 
   // Counts of messages that take a receive request at the peer.

@@ -10,6 +10,8 @@ using wire::Nak;
 using wire::Operation;
 using wire::Syndrome;
 
+constexpr Duration kBetweenCnps = 50us;
+
 enum class Arrival : std::uint8_t { execute, duplicate, nak_sequence, drop };
 
 /// A gap earns one NAK. A NAK for every later packet would restart the sender each time.
@@ -202,6 +204,13 @@ void Responder::handle_duplicate(const wire::Packet& packet) {
   }
 }
 
+void Responder::note_congestion(Instant now) {
+  owes_becn_ = true;
+  if (now < next_cnp_) return;
+  owes_cnp_ = true;
+  next_cnp_ = now + kBetweenCnps;
+}
+
 // Responses
 
 void Responder::set_pending(Answer& answer, bool is_pending) {
@@ -220,12 +229,16 @@ Responder::Answer& Responder::oldest_pending() {
 }
 
 Receiver::Owes Responder::owes() const {
-  if (pending_answers_ > 0 || owed_nak_ || fatal_) return Owes::response;
+  if (pending_answers_ > 0 || owed_nak_ || fatal_ || owes_cnp_) return Owes::response;
   return owes_ack_ ? Owes::acknowledgement : Owes::nothing;
 }
 
 Offer Responder::poll_transmit(const Carrier& carrier, wire::OutPacket& out) {
-  if (pending_answers_ > 0) {
+  if (std::exchange(owes_cnp_, false)) {
+    qp_.count(Counter::cnps_sent);
+    begin_packet(qp_, wire::kCnpOpcode, Psn{}, out);
+    out.header.becn = true;
+  } else if (pending_answers_ > 0) {
     make_answer(oldest_pending(), carrier, out);
   } else if (fatal_) {
     make_fatal_nak(expected_, *fatal_, out);
@@ -271,6 +284,7 @@ void Responder::make_answer(Answer& answer, const Carrier& carrier, wire::OutPac
 
 void Responder::make_acknowledgement(Psn psn, Syndrome syndrome, wire::OutPacket& out) {
   begin_packet(qp_, wire::opcode(service_of(qp_.type), Operation::acknowledge), psn, out);
+  out.header.becn = std::exchange(owes_becn_, false);
   out.header.syndrome = syndrome;
   out.header.msn = msn_;
 }

@@ -16,6 +16,7 @@ class Responder final : public Receiver {
   explicit Responder(QpContext& qp);
 
   void handle_request(const wire::Packet& packet) override;
+  void note_congestion(Instant now) override;
   Owes owes() const override;
   Offer poll_transmit(const Carrier& carrier, wire::OutPacket& out) override;
 
@@ -63,6 +64,11 @@ class Responder final : public Receiver {
   std::optional<wire::Syndrome> owed_nak_;  ///< A sequence or RNR NAK for `expected_`.
   bool is_nak_outstanding_ = false;
   std::optional<Rejection> fatal_;  ///< Its NAK goes after the answers to earlier requests.
+
+  // Senders differ in what they listen for, so a mark is echoed both ways.
+  bool owes_becn_ = false;
+  bool owes_cnp_ = false;
+  Instant next_cnp_;
 
   /// The latest answers, as a ring with running indexes. Its size is a power of two.
   std::vector<Answer> answers_;

@@ -33,6 +33,8 @@ class Sender {
   virtual bool is_drained() const = 0;
 
   virtual void handle_response(Instant /*now*/, const wire::Packet& /*packet*/) {}
+  /// The peer says that our packets have met congestion.
+  virtual void handle_notification(Instant /*now*/) {}
   virtual Instant next_deadline() const { return kNever; }
   /// `peer_is_behind`: the peer process is alive, but has not yet got to what was last sent.
   virtual void handle_timeout(Instant /*now*/, bool /*peer_is_behind*/) {}
@@ -47,6 +49,8 @@ class Receiver {
   virtual ~Receiver() = default;
 
   virtual void handle_request(const wire::Packet& packet) = 0;
+  /// A router has marked a packet from the peer.
+  virtual void note_congestion(Instant /*now*/) {}
   virtual Owes owes() const { return Owes::nothing; }
   virtual Offer poll_transmit(const Carrier& /*carrier*/, wire::OutPacket& /*out*/) {
     return Offer::nothing;

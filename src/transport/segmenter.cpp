@@ -94,14 +94,17 @@ Attempt make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn ps
     header.compare = swaps ? wqe.remote.compare_add : 0;
   }
 
-  if (!traits.sends_data) return {};
-  if (wqe.has(IBV_SEND_INLINE)) {
-    out.payload.append(qp.sends.inline_data(index).subspan(segment.offset, segment.size));
+  return traits.sends_data ? gather_segment(qp, index, segment, out.payload) : Attempt{};
+}
+
+Attempt gather_segment(QpContext& qp, std::uint64_t index, Segment segment, Gather& out) {
+  if (qp.sends[index].has(IBV_SEND_INLINE)) {
+    out.append(qp.sends.inline_data(index).subspan(segment.offset, segment.size));
     return {};
   }
-  return or_fail(qp.memory.gather(qp.sends.buffers(index), segment.offset, segment.size,
-                                  {qp.domain}, out.payload),
-                 IBV_WC_LOC_PROT_ERR);
+  return or_fail(
+      qp.memory.gather(qp.sends.buffers(index), segment.offset, segment.size, {qp.domain}, out),
+      IBV_WC_LOC_PROT_ERR);
 }
 
 }  // namespace verbena

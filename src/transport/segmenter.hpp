@@ -21,4 +21,7 @@ struct Segment {
 Attempt make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
                      wire::OutPacket& out);
 
+/// Finds the bytes of a segment of the request at `index`.
+Attempt gather_segment(QpContext& qp, std::uint64_t index, Segment segment, Gather& out);
+
 }  // namespace verbena

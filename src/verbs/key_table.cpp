@@ -161,27 +161,33 @@ Result<Extent> KeyTable::translate(const ibv_sge& range, const Accessor& accesso
 
 Refusal KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {
   const bool is_remote = (accessor.needs & kRemoteAccess) != 0;
-  const auto because = [&](const std::string& cause) {
-    return Refusal{EACCES, text("{} {:#x} {}", is_remote ? "rkey" : "lkey", range.lkey, cause)};
+  const auto because = [&](int code, const std::string& cause) {
+    return Refusal{code, text("{} {:#x} {}", is_remote ? "rkey" : "lkey", range.lkey, cause)};
   };
   const Entry* entry = find(range.lkey);
-  if (entry == nullptr) return because("names no memory of this process; use the key of its MR");
-  if (entry->kind == Kind::free) return because("was deregistered; keep it until its work is done");
-  if (!entry->is_valid) return because("is a window that is not bound; bind it first");
+  if (entry == nullptr)
+    return because(ENOENT, "names no memory of this process; use the key of its MR");
+  if (entry->kind == Kind::free)
+    return because(ENOENT, "was deregistered; keep it until its work is done");
+  if (!entry->is_valid) return because(ENOENT, "is a window that is not bound; bind it first");
   const Region& region = entry->region;
   if (region.domain != accessor.domain) {
-    return because("is in another protection domain; register the memory in the queue's own");
+    return because(EXDEV,
+                   "is in another protection domain; register the memory in the queue's own");
   }
-  if (entry->kind != Kind::region && !is_remote) return because("is a window; use its MR's lkey");
+  if (entry->kind != Kind::region && !is_remote)
+    return because(EACCES, "is a window; use its MR's lkey");
   if (entry->kind == Kind::window_2 && entry->bound_through != accessor.qpn) {
-    return because(text("is a window bound through QP {:#x}; use that QP", entry->bound_through));
+    return because(EXDEV,
+                   text("is a window bound through QP {:#x}; use that QP", entry->bound_through));
   }
   if (const unsigned missing = accessor.needs & ~region.access) {
-    return because(text("lacks {}; register the memory with it", access_names(missing)));
+    return because(EACCES, text("lacks {}; register the memory with it", access_names(missing)));
   }
-  return because(text("covers {} at {:#x}, but the request is for {} at {:#x}; keep within it",
-                      counted(region.length, "byte"), region.iova, counted(range.length, "byte"),
-                      range.addr));
+  return because(
+      ERANGE,
+      text("covers {} at {:#x}, but the request is for {} at {:#x}; keep within it",
+           counted(region.length, "byte"), region.iova, counted(range.length, "byte"), range.addr));
 }
 
 }  // namespace verbena

@@ -77,6 +77,7 @@ class KeyTable {
   Result<> invalidate(std::uint32_t key, const Accessor& invalidator);
 
   /// The one place where an address from a work request or a peer becomes memory.
+  /// It fails with ENOENT for a dead key, EXDEV for a stranger's, EACCES or ERANGE.
   Result<Extent> translate(const ibv_sge& range, const Accessor& accessor) const;
 
  private:

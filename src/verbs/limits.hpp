@@ -27,5 +27,6 @@ inline constexpr std::uint32_t kReadDepth = 128;
 inline constexpr std::uint32_t kMessageBytes = 1U << 31;
 inline constexpr std::uint64_t kRegionBytes = 1ULL << 47;
 inline constexpr std::uint32_t kDeviceMemoryBytes = 256 * KiB;
+inline constexpr std::uint32_t kKilobitsPerSecond = 100'000'000;
 
 }  // namespace verbena::limits

@@ -10,9 +10,9 @@ constexpr std::uint32_t kFlowLabelMask = IB_GRH_FLOWLABEL_MASK;
 constexpr std::uint8_t kDefaultHopLimit = 64;
 
 Result<> add_global_route(const Port& port, const ibv_global_route& route, Envelope& envelope) {
-  if (route.sgid_index >= port.gids.size()) {
-    return refuse(EINVAL, "{} has no GID at index {}; ibv_devinfo -v lists its {}", port.name,
-                  route.sgid_index, counted(port.gids.size(), "GID"));
+  if (route.sgid_index >= port.gids.size() || port.gids[route.sgid_index].gid.is_zero()) {
+    return refuse(EINVAL, "{} has no GID at index {}; ibv_devinfo -v lists those it has", port.name,
+                  route.sgid_index);
   }
   envelope.source = port.gids[route.sgid_index].gid;
   envelope.destination = Gid::from_bytes(route.dgid.raw);
@@ -29,7 +29,19 @@ Result<> add_global_route(const Port& port, const ibv_global_route& route, Envel
 
 const GidEntry* Port::find_gid(const Gid& gid) const {
   const auto entry = std::ranges::find(gids, gid, &GidEntry::gid);
-  return entry == gids.end() ? nullptr : &*entry;
+  return entry == gids.end() || gid.is_zero() ? nullptr : &*entry;
+}
+
+unsigned Port::interface_of(const Gid& gid) const {
+  const GidEntry* const entry = find_gid(gid);
+  return (entry != nullptr ? *entry : gids[0]).interface_index;
+}
+
+std::vector<GidEntry> Port::shown_gids() const {
+  if (!is_iwarp()) return gids;
+  GidEntry entry{{}, gids[0].interface, gids[0].interface_index};
+  std::ranges::copy(mac, entry.gid.bytes.begin());
+  return {entry};
 }
 
 bool Port::is_local(const Gid& destination) const {
@@ -45,9 +57,14 @@ bool Port::is_addressed_by(const Envelope& envelope) const {
 }
 
 Result<Envelope> Port::envelope_for(const ibv_ah_attr& path) const {
+  if (is_iwarp()) {
+    return refuse(EOPNOTSUPP,
+                  "iWARP has no address vectors; connect through rdma_cm (for perftest, -R), or "
+                  "leave out --link iwarp");
+  }
   VERBENA_CHECK(check_port_number(path.port_num));
   if (path.sl > kMaxServiceLevel) return refuse(EINVAL, "service level {} is not 0 to 15", path.sl);
-  Envelope envelope;
+  Envelope envelope{.static_rate = path.static_rate};
   if (path.is_global != 0) VERBENA_CHECK(add_global_route(*this, path.grh, envelope));
 
   if (kind == LinkKind::ib) {

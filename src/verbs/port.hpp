@@ -11,17 +11,29 @@
 
 namespace verbena {
 
-enum class LinkKind : std::uint8_t { roce, ib };
+enum class LinkKind : std::uint8_t { roce, ib, iwarp };
 
+/// What an iWARP device asks of its connections.
+struct MpaOptions {
+  bool crc = false;
+  bool markers = false;
+  bool revision_1 = false;
+};
+
+/// A slot of the GID table. On iWARP these are the port's IP addresses, which programs do not see.
 struct GidEntry {
-  Gid gid;
+  Gid gid;                ///< Zero if the slot is empty.
   std::string interface;  ///< Empty on InfiniBand.
   unsigned interface_index = 0;
+  Gid former;  ///< The address that an empty slot last had, and keeps it for.
+
+  bool operator==(const GidEntry&) const = default;
 };
 
 constexpr std::uint32_t mtu_bytes(ibv_mtu mtu) { return 128U << mtu; }
 
-/// A device and its only port, which programs know as port 1.
+/// A device and its only port, which programs know as port 1. In a program, the engine's lock
+/// guards what follows the interface.
 struct Port {
   static constexpr std::uint8_t kNumber = 1;
   static constexpr std::uint8_t kLidMaskBits = 2;  ///< An InfiniBand port answers to four LIDs.
@@ -34,16 +46,26 @@ struct Port {
   LinkKind kind = LinkKind::roce;
   std::uint64_t guid = 0;
   std::uint16_t lid = 0;
-  std::vector<GidEntry> gids;
   std::vector<std::uint16_t> pkeys{0xFFFF};
+  std::string netdev;  ///< The interface on which it speaks to a network; empty if there is none.
+  Gid home;            ///< The loopback address of a device that is attached to no interface.
+  std::array<std::uint8_t, 6> mac{};
+  bool wire_only = false;
+  Congestion congestion = Congestion::dcqcn;
+  MpaOptions mpa;
+
+  // These follow the interface.
+  std::vector<GidEntry> gids;
   ibv_mtu mtu = IBV_MTU_4096;
   bool is_up = true;
-  std::string netdev;  ///< The interface on which it speaks RoCEv2; empty if there is none.
-  bool wire_only = false;
   std::vector<Gid> machine_addresses;
 
+  bool is_iwarp() const { return kind == LinkKind::iwarp; }
   const GidEntry* find_gid(const Gid& gid) const;
-
+  /// The interface of one of its addresses or, for any other, of its first.
+  unsigned interface_of(const Gid& gid) const;
+  /// The GID table as programs see it. An iWARP card has just one entry: its Ethernet address.
+  std::vector<GidEntry> shown_gids() const;
   /// Whether packets to this address go through shared memory.
   bool is_local(const Gid& destination) const;
 

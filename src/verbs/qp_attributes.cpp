@@ -60,6 +60,7 @@ class Change {
     VERBENA_CHECK(copy(IBV_QP_MAX_DEST_RD_ATOMIC, &A::max_dest_rd_atomic, limits::kReadDepth));
     VERBENA_CHECK(copy(IBV_QP_ALT_PATH, &A::alt_pkey_index, port_.pkeys.size() - 1));
     VERBENA_CHECK(copy(IBV_QP_ALT_PATH, &A::alt_timeout, kMaxTimer));
+    VERBENA_CHECK(copy(IBV_QP_RATE_LIMIT, &A::rate_limit, limits::kKilobitsPerSecond));
     if (has(IBV_QP_QKEY)) to_.qkey = from_.qkey;
     // Linux cuts PSNs to 24 bits and does not refuse them.
     if (has(IBV_QP_RQ_PSN)) to_.rq_psn = from_.rq_psn & kMax24Bits;
@@ -145,15 +146,16 @@ Result<QpAttributes> QpAttributes::changed(const ibv_qp_attr& change, unsigned m
   if ((mask & IBV_QP_CAP) != 0) {
     return refuse(EOPNOTSUPP, "a QP cannot be resized; create it with the capacity it needs");
   }
-  if ((mask & IBV_QP_RATE_LIMIT) != 0) {
-    return refuse(EOPNOTSUPP, "the device does not pace packets; leave out IBV_QP_RATE_LIMIT");
-  }
   if ((mask & IBV_QP_CUR_STATE) != 0 && change.cur_qp_state != qp_state) {
     return refuse(EINVAL, "cur_qp_state says {}, but the QP is in {}", name(change.cur_qp_state),
                   name(qp_state));
   }
-  const ibv_qp_state next = (mask & IBV_QP_STATE) != 0 ? change.qp_state : qp_state;
-  VERBENA_CHECK(check_transition(type, qp_state, next, mask));
+  const ibv_qp_state wanted = (mask & IBV_QP_STATE) != 0 ? change.qp_state : qp_state;
+  // An iWARP QP is closed with SQD, and programs close one whose peer has done so first.
+  const bool is_closed = port.is_iwarp() && wanted == IBV_QPS_SQD && qp_state != IBV_QPS_RTS;
+  const ibv_qp_state next = is_closed ? qp_state : wanted;
+  VERBENA_CHECK(port.is_iwarp() ? check_iwarp_transition(qp_state, next, mask)
+                                : check_transition(type, qp_state, next, mask));
   if (next == IBV_QPS_SQD && sq_draining != 0) {
     return refuse(EBUSY, "the send queue is still draining; wait for IBV_EVENT_SQ_DRAINED");
   }
@@ -164,6 +166,11 @@ Result<QpAttributes> QpAttributes::changed(const ibv_qp_attr& change, unsigned m
   result.sq_draining = next == IBV_QPS_SQD && qp_state == IBV_QPS_RTS ? 1 : 0;
   if (result.sq_draining != 0) result.en_sqd_async_notify = 0;
   VERBENA_CHECK(Change(change, mask, port, result).apply());
+  if (type != IBV_QPT_UC && type != IBV_QPT_UD) {
+    // A reliable sender slows down when routers mark its packets, so it invites them to.
+    for (Envelope* each : {&result.path, &result.alternate_path})
+      each->traffic_class = (each->traffic_class & ~kEcnBits) | kEcnCapable;
+  }
   return result;
 }
 

@@ -2,9 +2,25 @@
 
 #include <utility>
 
+#include "base/c_enum.hpp"
 #include "verbs/names.hpp"
 
 namespace verbena {
+namespace {
+
+Result<> check_for_iwarp(const ibv_send_wr& request) {
+  if (!is_in_iwarp(number_in<std::uint32_t>(request.opcode))) {
+    return refuse(EINVAL, "iWARP has no {}; use plain sends, writes and reads",
+                  name(request.opcode));
+  }
+  if (request.opcode == IBV_WR_RDMA_READ && request.num_sge > 1) {
+    return refuse(EINVAL, "a read has {} buffers, but on iWARP max_sge_rd is 1; split it",
+                  request.num_sge);
+  }
+  return {};
+}
+
+}  // namespace
 
 QpContext::QpContext(const QpParts& parts)
     : QpParts{parts},
@@ -18,6 +34,8 @@ std::string QpContext::peer() const {
 Result<> QpContext::post_send(const ibv_send_wr& request) {
   if (state() < IBV_QPS_RTS)
     return refuse(EINVAL, "it is in {}; move it to RTS first", name(state()));
+  if (port.is_iwarp()) [[unlikely]]
+    VERBENA_CHECK(check_for_iwarp(request));
   return sends.post(request);
 }
 

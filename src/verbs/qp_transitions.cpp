@@ -132,6 +132,7 @@ Result<> check_transition(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to, 
                     states_after(from));
     }
     allowed = row->of(type);
+    if (to == IBV_QPS_RTS) allowed.optional |= IBV_QP_RATE_LIMIT;
   }
   if (const unsigned missing = allowed.required & ~mask) {
     return refuse(EINVAL, "{} to {} needs {}; add that to the mask", name(from), name(to),
@@ -142,6 +143,20 @@ Result<> check_transition(ibv_qp_type type, ibv_qp_state from, ibv_qp_state to, 
                   name(from), name(to), attribute_names(extra), name(type));
   }
   return {};
+}
+
+Result<> check_iwarp_transition(ibv_qp_state from, ibv_qp_state to, unsigned mask) {
+  if ((mask & (kPeer | kAltPath)) != 0 || (to == IBV_QPS_RTS && from != to)) {
+    return refuse(EINVAL,
+                  "an iWARP QP is connected by rdma_cm alone; use that (for perftest, -R), or "
+                  "leave out --link iwarp");
+  }
+  if ((mask & IBV_QP_RATE_LIMIT) != 0) return refuse(EOPNOTSUPP, "iWARP QPs take no rate limit");
+  const bool is_idle = from <= IBV_QPS_RTR && to <= IBV_QPS_RTR;
+  const bool ends =
+      to == IBV_QPS_RESET || to == IBV_QPS_ERR || (to == IBV_QPS_SQD && from == IBV_QPS_RTS);
+  if (from == to || is_idle || ends) return {};
+  return refuse(EINVAL, "there is no way from {} to {}; go to RESET or ERR", name(from), name(to));
 }
 
 }  // namespace verbena

@@ -59,6 +59,12 @@ constexpr bool offers(ibv_qp_type type, std::uint32_t opcode) {
   return kRequestTraits[opcode].services >= needed;
 }
 
+/// Whether iWARP has it too. It has no immediate data and no atomics.
+constexpr bool is_in_iwarp(std::uint32_t opcode) {
+  return offers(IBV_QPT_RC, opcode) && !kRequestTraits[opcode].is_word &&
+         opcode != IBV_WR_SEND_WITH_IMM && opcode != IBV_WR_RDMA_WRITE_WITH_IMM;
+}
+
 /// A send request in its queue. Its scatter list or inline data lies beside it.
 struct SendWqe {
   struct Remote {

@@ -12,7 +12,6 @@ constexpr uint16_t kDontFragment = 0x4000;
 constexpr unsigned kIpv4ChecksumAt = 10;
 constexpr uint8_t kNextIsUdp = 17;
 constexpr uint8_t kNextIsBth = 0x1B;
-constexpr uint32_t kFlowLabelMask = 0xF'FFFF;
 
 uint16_t ipv4_checksum(Bytes header) {
   Reader in{header};

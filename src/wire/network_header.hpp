@@ -12,6 +12,7 @@ inline constexpr unsigned kIpv4HeaderSize = 20;
 inline constexpr unsigned kGrhSize = 40;  ///< Also an IPv6 header, which has the same layout.
 inline constexpr unsigned kUdpHeaderSize = 8;
 inline constexpr unsigned kIcrcSize = 4;
+inline constexpr std::uint32_t kFlowLabelMask = 0xF'FFFF;
 
 /// Writes the IPv4 header of a UDP datagram that may not be fragmented, with a zero checksum.
 void encode_ipv4(const Envelope& envelope, std::uint16_t identification, std::size_t udp_size,

@@ -6,7 +6,7 @@
 namespace verbena::wire {
 
 /// The top three bits of an opcode.
-enum class Service : std::uint8_t { rc = 0x00, uc = 0x20, ud = 0x60, xrc = 0xA0 };
+enum class Service : std::uint8_t { rc = 0x00, uc = 0x20, ud = 0x60, cnp = 0x80, xrc = 0xA0 };
 
 enum class Operation : std::uint8_t {
   none,
@@ -16,6 +16,7 @@ enum class Operation : std::uint8_t {
   compare_swap,
   fetch_add,
   atomic_write,
+  notify_congestion,
   read_response,
   acknowledge,
   atomic_acknowledge,
@@ -32,6 +33,10 @@ constexpr Position position(bool first, bool last) {
 enum class Trailer : std::uint8_t { none, immediate, invalidate };
 
 inline constexpr unsigned kBthSize = 12;
+
+/// RoCEv2's congestion notification packet: a BTH, and 16 bytes that say nothing.
+inline constexpr std::uint8_t kCnpOpcode = 0x81;
+inline constexpr unsigned kCnpFillerSize = 16;
 
 /// One row for each opcode. Which headers follow the BTH, and their size, is derived from it.
 struct OpcodeTraits {
@@ -131,6 +136,9 @@ inline constexpr auto kOpcodes = [] {
   offer(Service::uc, 0x16, 0x17);  // Not in the specification, but ibv_post_send(3) promises them.
   offer(Service::ud, 0x04, 0x05);
   offer(Service::xrc, 0x00, 0x1F);
+  table[kCnpOpcode] = {.operation = Operation::notify_congestion,
+                       .service = Service::cnp,
+                       .header_size = kBthSize + kCnpFillerSize};
   return table;
 }();
 

@@ -12,6 +12,7 @@ constexpr uint8_t kSolicitedBit = 0x80;
 constexpr uint8_t kMigratedBit = 0x40;
 constexpr unsigned kPaddingShift = 4;
 constexpr uint8_t kVersionMask = 0x0F;
+constexpr uint32_t kBecnBit = 1U << 30;
 constexpr uint32_t kAckRequestBit = 1U << 31;
 
 void parse_extensions(Reader& in, const OpcodeTraits& traits, Header& header) {
@@ -57,6 +58,7 @@ void encode_extensions(Writer& out, const OpcodeTraits& traits, const Header& he
     out.put<uint32_t>(uint32_t{header.syndrome.raw} << 24 | (header.msn & kMax24Bits));
   if (traits.operation == Operation::atomic_acknowledge) out.put<uint64_t>(header.original);
   if (traits.trailer != Trailer::none) out.put<uint32_t>(header.trailer);
+  if (traits.service == Service::cnp) out.put_bytes(std::array<uint8_t, kCnpFillerSize>{});
 }
 
 }  // namespace
@@ -74,7 +76,9 @@ tl::expected<void, ParseError> parse_header(Bytes bytes, Header& header) {
   header.solicited = (flags & kSolicitedBit) != 0;
   header.migrated = (flags & kMigratedBit) != 0;
   header.pkey = in.take<uint16_t>();
-  header.destination = in.take<uint32_t>() & kMax24Bits;
+  const auto destination = in.take<uint32_t>();
+  header.becn = (destination & kBecnBit) != 0;
+  header.destination = destination & kMax24Bits;
   const auto sequence = in.take<uint32_t>();
   header.ack_requested = (sequence & kAckRequestBit) != 0;
   header.psn = Psn{sequence};
@@ -102,7 +106,7 @@ void encode(const Header& header, uint32_t payload_size, MutableBytes out) {
                                            (header.migrated ? kMigratedBit : 0) |
                                            padding(payload_size) << kPaddingShift));
   writer.put<uint16_t>(header.pkey);
-  writer.put<uint32_t>(header.destination);
+  writer.put<uint32_t>((header.becn ? kBecnBit : 0) | header.destination);
   writer.put<uint32_t>((header.ack_requested ? kAckRequestBit : 0) | header.psn.value());
   encode_extensions(writer, header.traits(), header);
 }

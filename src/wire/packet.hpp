@@ -19,6 +19,7 @@ struct Header {
   bool solicited = false;
   bool migrated = false;
   bool ack_requested = false;
+  bool becn = false;  ///< Packets going the other way have met congestion.
   std::uint16_t pkey = 0;
   Qpn destination = 0;
   Psn psn;

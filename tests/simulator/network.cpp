@@ -16,6 +16,7 @@ class Host::SimulatedRoute final : public Route {
 Host::Host(Network& network, Slot number)
     : slot{number},
       port{.name = text("host{}", number),
+           .wire_only = true,
            .gids = {{Gid::from_ipv4(0x0A00'0000U + number)},
                     {Gid::from_ipv4(0x0A00'0100U + number)}}},
       memory{static_cast<std::uint32_t>(network.random()), *this},

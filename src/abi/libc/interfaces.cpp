@@ -25,10 +25,13 @@ bool uses_rdma_cm(const void* code) {
 }
 
 bool has_only_loopback() {
-  return start_engine() && std::ranges::all_of(engine().ports(), [](const Port& port) {
-           return std::ranges::all_of(
-               port.gids, [](const GidEntry& entry) { return entry.gid.is_loopback(); });
-         });
+  if (!start_engine()) return false;
+  const Engine::Hold hold{engine()};
+  return std::ranges::all_of(engine().ports(), [](const Port& port) {
+    return std::ranges::all_of(port.gids, [](const GidEntry& entry) {
+      return entry.gid.is_loopback() || entry.gid.is_zero();
+    });
+  });
 }
 
 }  // namespace

@@ -13,8 +13,9 @@ Binding from(const Port& port, const Gid& source) {
 
 /// The first GID of the same IP version as `like`, or else the very first.
 Gid default_gid(const Port& port, const Gid& like) {
-  const auto found = std::ranges::find(port.gids, like.is_ipv4(),
-                                       [](const GidEntry& entry) { return entry.gid.is_ipv4(); });
+  const auto found = std::ranges::find_if(port.gids, [&](const GidEntry& entry) {
+    return !entry.gid.is_zero() && entry.gid.is_ipv4() == like.is_ipv4();
+  });
   return (found != port.gids.end() ? *found : port.gids[0]).gid;
 }
 
@@ -78,8 +79,7 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
     if (device.port->netdev.empty())
       return refuse(ENETUNREACH, "{} is on no interface; bind to another address",
                     device.port->name);
-    VERBENA_CHECK(os::find_route(path.source, destination,
-                                 device.port->find_gid(path.source)->interface_index));
+    VERBENA_CHECK(os::find_route(path.source, destination, device.interface()));
   } else if (const auto target = find_device(ports, destination)) {
     path.destination = target->path.source;
     path.destination_lid = target->path.source_lid;

@@ -47,13 +47,12 @@ Result<> expect_state(const Identifier& id, State state, std::string_view mend) 
 /// One command, on one channel.
 class Command {
  public:
-  Command(Switchboard& switchboard, Session& session, Channel& channel, Bytes body,
-          control::Reply& reply)
+  Command(Switchboard& switchboard, Session& session, Channel& channel, Bytes body, Answer& answer)
       : switchboard_{switchboard},
         session_{session},
         channel_{channel},
         body_{body},
-        reply_{reply} {}
+        answer_{answer} {}
 
   Result<> run(std::uint32_t code) {
     switch (code) {
@@ -115,7 +114,7 @@ class Command {
 
   template <class Response>
   Result<> respond(const Response& response) {
-    reply_.data = os::bytes_of(response);
+    answer_.reply.data = bytes_of(response);
     return {};
   }
 
@@ -137,6 +136,11 @@ class Command {
 
   Result<> create(const rdma_ucm_create_id& wanted) {
     VERBENA_TRY(transport, transport_for(wanted));
+    if (session_.ports[0].is_iwarp() && transport != Transport::rc) {
+      return refuse(
+          EOPNOTSUPP,
+          "iWARP has only reliable connections; use RDMA_PS_TCP, or leave out --link iwarp");
+    }
     VERBENA_TRY(id, create_identifier(session_, channel_, wanted.uid, wanted.ps, transport));
     return respond(rdma_ucm_create_id_resp{id->handle});
   }
@@ -153,7 +157,10 @@ class Command {
     ++(event->membership != nullptr ? event->membership->events_reported
                                     : event->owner->events_reported);
     if (event->newcomer != nullptr) ++event->owner->backlog_left;
-    reply_.text = {event->explanation};
+    answer_.reply.text = {event->explanation};
+    if (event->owner->is_iwarp())
+      switchboard_.calls.brief(*event->owner, static_cast<EventType>(event->response.event),
+                               answer_);
     return respond(event->response);
   }
 
@@ -175,7 +182,7 @@ class Command {
       if (event.newcomer != nullptr) event.newcomer->channel = &channel_;
       channel_.push(std::move(event));
     }
-    reply_.is_old_channel_dry = old->second.has_run_dry();
+    answer_.reply.is_old_channel_dry = old->second.has_run_dry();
     return respond(rdma_ucm_migrate_resp{id->events_reported});
   }
 
@@ -293,7 +300,7 @@ class Command {
     if (id.state == State::idle) VERBENA_CHECK(bind_to(id, {Gid::from_ipv4(0)}));
     VERBENA_CHECK(expect_state(id, State::bound, "a listener can only be bound"));
     VERBENA_CHECK(switchboard_.ports.check_can_listen(id));
-    VERBENA_CHECK(switchboard_.open_wire(id));
+    VERBENA_CHECK(id.is_iwarp() ? switchboard_.calls.listen(id) : switchboard_.open_wire(id));
     id.backlog_left = wanted.backlog == 0 ? kMaxBacklog : std::min(wanted.backlog, kMaxBacklog);
     id.state = State::listening;
     return {};
@@ -314,6 +321,10 @@ class Command {
   Result<> connect(Identifier& id, const rdma_ucm_connect& wanted) {
     VERBENA_CHECK(
         expect_state(id, State::routed, "resolve its address and route first, and connect once"));
+    if (id.is_iwarp()) {
+      VERBENA_CHECK(set_terms(id, wanted.conn_param, UINT8_MAX));
+      return switchboard_.calls.connect(id);
+    }
     VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::room_in_request(id.transport)));
     VERBENA_CHECK(switchboard_.open_wire(id));
     id.proposal = {.port_space = id.port_space,
@@ -331,6 +342,10 @@ class Command {
 
   /// The active side also accepts, with no parameters, to say that its queue pair is ready.
   Result<> accept(Identifier& id, const rdma_ucm_accept& wanted) {
+    if (id.is_iwarp() && id.is_passive) {
+      VERBENA_CHECK(set_terms(id, wanted.conn_param, UINT8_MAX));
+      return switchboard_.calls.accept(id, wanted.uid, answer_);
+    }
     if (!id.is_passive)
       return switchboard_.act(
           id, [](cm::Connection& connection, Instant) { return connection.confirm(); });
@@ -343,6 +358,8 @@ class Command {
   }
 
   Result<> reject(Identifier& id, const rdma_ucm_reject& wanted) {
+    if (id.is_iwarp())
+      return switchboard_.calls.reject(id, {wanted.private_data, wanted.private_data_len});
     const std::uint16_t reason =
         wanted.reason == 0 ? std::uint16_t{wire::reject::kConsumer} : wanted.reason;
     const std::size_t room = cm::room_in_rejection(id.transport);
@@ -369,6 +386,7 @@ class Command {
 
   /// Programs disconnect on every way out, so it is no error if there is nothing left to end.
   Result<> disconnect(Identifier& id, const rdma_ucm_disconnect& /*wanted*/) {
+    if (id.is_iwarp()) return switchboard_.calls.disconnect(id);
     return switchboard_.act(id, [](cm::Connection& connection, Instant now) {
       connection.disconnect(now);
       return true;
@@ -414,27 +432,27 @@ class Command {
   Session& session_;
   Channel& channel_;
   Bytes body_;
-  control::Reply& reply_;
+  Answer& answer_;
 };
 
 }  // namespace
 
-control::Reply run_command(Switchboard& switchboard, Session& session, std::uint32_t channel,
-                           Bytes command) {
+Answer run_command(Switchboard& switchboard, Session& session, std::uint32_t channel,
+                   Bytes command) {
   const auto found = session.channels.find(channel);
   rdma_ucm_cmd_hdr header{};
   if (found == session.channels.end() || command.size() < sizeof header) {
-    return control::refusal({EINVAL, "it is not a command for an open channel"});
+    return {control::refusal({EINVAL, "it is not a command for an open channel"})};
   }
   std::memcpy(&header, command.data(), sizeof header);
-  control::Reply reply;
+  Answer answer;
   const Result<> result =
-      Command{switchboard, session, found->second, command.subspan(sizeof header), reply}.run(
+      Command{switchboard, session, found->second, command.subspan(sizeof header), answer}.run(
           header.cmd);
-  if (!result) reply = control::refusal(result.error());
+  if (!result) answer.reply = control::refusal(result.error());
   switchboard.settle();
-  reply.is_channel_dry = found->second.has_run_dry();
-  return reply;
+  answer.reply.is_channel_dry = found->second.has_run_dry();
+  return answer;
 }
 
 void close_channel(Switchboard& switchboard, Session& session, std::uint32_t channel) {

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "control/protocol.hpp"
+#include "daemon/answer.hpp"
 #include "daemon/ucma/switchboard.hpp"
 
 namespace verbena::ucma {
 
 /// Runs one command that a program wrote to a channel. `command` starts with its header.
-control::Reply run_command(Switchboard& switchboard, Session& session, std::uint32_t channel,
-                           Bytes command);
+Answer run_command(Switchboard& switchboard, Session& session, std::uint32_t channel,
+                   Bytes command);
 
 /// Destroys a channel and its ids.
 void close_channel(Switchboard& switchboard, Session& session, std::uint32_t channel);

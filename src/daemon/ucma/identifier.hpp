@@ -5,6 +5,7 @@
 
 #include <list>
 #include <map>
+#include <set>
 
 #include "cm/connection.hpp"
 #include "cm/terms.hpp"
@@ -42,6 +43,7 @@ struct Binding {
   const Port* port = nullptr;
   Envelope path;
 
+  unsigned interface() const { return port->interface_of(path.source); }
   cm::Way way() const { return {path, !port->is_local(path.destination)}; }
 };
 
@@ -60,7 +62,7 @@ struct Identifier {
   cm::Endpoint source;
   cm::Endpoint destination;
   Binding device;
-  std::vector<WirePorts::Lease> leases;
+  std::set<WirePorts::Lease> leases;
   std::uint32_t events_reported = 0;
 
   // Options
@@ -77,6 +79,9 @@ struct Identifier {
   cm::Terms ours;
   std::optional<cm::Terms> theirs;
 
+  bool has_lost_address = false;
+
+  bool is_iwarp() const;
   /// An IPv6 socket address also takes IPv4 unless it is told not to.
   bool takes_only_its_family() const { return is_one_family.value_or(source.address.is_ipv4()); }
 };
@@ -138,11 +143,13 @@ class SmallNumbers {
 
 /// One process's dealings with the connection manager.
 struct Session {
-  std::vector<Port> ports;
+  std::span<const Port> ports;
   std::map<std::uint32_t, Channel> channels;
   SmallNumbers numbers;
   std::map<std::uint32_t, Identifier> identifiers;
   std::map<std::uint32_t, Membership> memberships;
 };
+
+inline bool Identifier::is_iwarp() const { return session.ports[0].is_iwarp(); }
 
 }  // namespace verbena::ucma

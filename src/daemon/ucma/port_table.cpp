@@ -42,7 +42,8 @@ Result<> PortTable::claim(Identifier& id) {
       return refuse(EADDRNOTAVAIL, "every ephemeral port is taken; destroy some ids");
     const auto candidate =
         static_cast<std::uint16_t>(kFirstEphemeral + (start + tried) % kEphemeralPorts);
-    if (!holders_.contains({id.port_space, candidate})) port = candidate;
+    if (holders_.contains({id.port_space, candidate})) continue;
+    if (!id.is_iwarp() || os::is_tcp_port_free(candidate)) port = candidate;
   }
   VERBENA_CHECK(check(id, id.reuses_address));
   holders_[{id.port_space, port}].push_back(&id);

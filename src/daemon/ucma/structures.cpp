@@ -7,8 +7,10 @@ using cm::Transport;
 
 constexpr std::uint8_t kExactly = 2;  // The selector of a path record's field.
 
+/// Past the table if the address has gone, so that using it fails.
 std::uint8_t gid_index(const Port& port, const Gid& gid) {
-  return static_cast<std::uint8_t>(port.find_gid(gid) - port.gids.data());
+  return static_cast<std::uint8_t>(std::ranges::find(port.gids, gid, &GidEntry::gid) -
+                                   port.gids.begin());
 }
 
 ib_uverbs_ah_attr address_vector(const Port& port, const Envelope& path) {
@@ -26,9 +28,8 @@ ib_uverbs_ah_attr address_vector(const Port& port, const Envelope& path) {
 
 sockaddr_in6 socket_address(const cm::Endpoint& endpoint, const Binding& device) {
   const bool needs_scope = endpoint.address.is_link_local() && device.port != nullptr;
-  const os::SocketAddress address{
-      endpoint.address, endpoint.port,
-      needs_scope ? device.port->find_gid(device.path.source)->interface_index : 0};
+  const os::SocketAddress address{endpoint.address, endpoint.port,
+                                  needs_scope ? device.interface() : 0};
   sockaddr_in6 room{};
   std::memcpy(&room, address.get(), address.size());
   return room;
@@ -146,6 +147,7 @@ rdma_ucm_query_route_resp describe_route(const Identifier& id) {
   const Envelope& path = id.device.path;
   route.node_guid = big_endian(id.device.port->guid);
   route.port_num = Port::kNumber;
+  if (id.is_iwarp()) return route;
   route.num_paths = id.state == routed || id.state == connecting ? 1 : 0;
   route.ib_route[0] = {.dlid = big_endian(path.destination_lid),
                        .slid = big_endian(path.source_lid),
@@ -169,6 +171,14 @@ rdma_ucm_query_route_resp describe_route(const Identifier& id) {
 Result<ib_uverbs_qp_attr> qp_attributes(const Identifier& id, std::uint32_t state) {
   if (id.device.port == nullptr)
     return refuse(EINVAL, "the id has no device yet; resolve or bind an address first");
+  if (id.is_iwarp()) {
+    // The connection itself takes the queue pair to RTS.
+    if (state == IBV_QPS_RTS) return ib_uverbs_qp_attr{.qp_state = state};
+    return ib_uverbs_qp_attr{.qp_attr_mask = IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PORT,
+                             .qp_state = state,
+                             .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+                             .port_num = Port::kNumber};
+  }
   const bool needs_peer =
       id.transport != Transport::ud && (state == IBV_QPS_RTR || state == IBV_QPS_RTS);
   if (state > IBV_QPS_ERR || (needs_peer && !id.theirs)) {

@@ -29,11 +29,12 @@ std::string explain_rejection(const Identifier& id, int reason) {
 }
 
 /// Puts the peer's terms in the member of the event's union that the id's transport reads.
-void add_terms(PendingEvent& event, const Identifier& id, const cm::Terms& terms) {
+void add_terms(PendingEvent& event, const Identifier& id, const cm::Terms& terms,
+               std::uint8_t retry_count = 0) {
   if (id.transport == Transport::ud) {
     event.response.param.ud = show_datagram_terms(terms, *id.device.port, id.device.path);
   } else {
-    event.response.param.conn = show_terms(terms, 0);
+    event.response.param.conn = show_terms(terms, retry_count);
   }
 }
 
@@ -110,7 +111,20 @@ PendingEvent event_for(Identifier& id, EventType type, int status, std::string e
           .explanation = std::move(explanation)};
 }
 
-Switchboard::Switchboard(WirePorts& wire) : wire_{wire}, agent_{os::random_number()} {}
+void announce(Identifier& listener, Identifier& newcomer) {
+  newcomer.state = State::connecting;
+  newcomer.is_passive = true;
+  adopt_depths(newcomer);
+  PendingEvent event = event_for(listener, EventType::connect_request);
+  event.response.id = newcomer.handle;
+  event.newcomer = &newcomer;
+  add_terms(event, newcomer, *newcomer.theirs, newcomer.proposal.retry_count);
+  --listener.backlog_left;
+  listener.channel->push(std::move(event));
+}
+
+Switchboard::Switchboard(EventLoop& loop, WirePorts& wire)
+    : calls{loop}, wire_{wire}, agent_{os::random_number()} {}
 
 Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
                                       std::uint16_t port_space, Transport transport) {
@@ -139,6 +153,7 @@ void Switchboard::destroy(Identifier& id) {
     agent_.release(os::now(), *id.connection);
     farewells_[*id.connection] = std::move(id.leases);
   }
+  calls.forget(id);
   ports.release(id);
   session.numbers.give_back(id.handle);
   session.identifiers.erase(id.handle);
@@ -147,13 +162,27 @@ void Switchboard::destroy(Identifier& id) {
 Result<> Switchboard::open_wire(Identifier& id) {
   for (const Port& port : id.session.ports) {
     for (const GidEntry& entry : port.gids) {
-      if (port.netdev.empty() || (id.device.port != nullptr && entry.gid != id.device.path.source))
+      if (port.netdev.empty() || entry.gid.is_zero() ||
+          (id.device.port != nullptr && entry.gid != id.device.path.source))
         continue;
       VERBENA_TRY(lease, wire_.lease({entry.gid, entry.interface_index}));
-      id.leases.push_back(std::move(lease));
+      id.leases.insert(std::move(lease));
     }
   }
   return {};
+}
+
+void Switchboard::follow_devices(Session& session) {
+  for (auto& [handle, id] : session.identifiers) {
+    // An address that cannot be had is reported by the program's own device.
+    if (id.state == State::listening) id.is_iwarp() ? calls.listen(id) : open_wire(id);
+    const bool is_lost =
+        id.device.port != nullptr && id.device.port->find_gid(id.device.path.source) == nullptr;
+    if (std::exchange(id.has_lost_address, is_lost) || !is_lost || id.uid == 0) continue;
+    id.channel->push(event_for(id, EventType::address_change, 0,
+                               text("RDMA_CM_EVENT_ADDR_CHANGE: {} no longer has the address {}",
+                                    id.device.port->name, to_string(id.device.path.source))));
+  }
 }
 
 void Switchboard::connect(Identifier& id) {
@@ -177,6 +206,7 @@ void Switchboard::handle(const cm::Message& message) { agent_.handle(os::now(), 
 
 void Switchboard::settle() {
   agent_.handle_timeouts(os::now());
+  calls.handle_timeouts(os::now());
   auto& [messages, events] = agent_.outbox;
   while (!events.empty() || !messages.empty()) {
     for (const cm::Event& event : std::exchange(events, {})) handle_event(event);
@@ -226,7 +256,6 @@ tl::expected<void, Switchboard::Refused> Switchboard::offer_to_listener(
     if (!created) return refused(wire::reject::kConsumer);
 
     Identifier& id = **created;
-    id.state = State::connecting;
     id.source = proposal->destination;
     id.destination = proposal->source;
     id.device = *device;
@@ -234,22 +263,10 @@ tl::expected<void, Switchboard::Refused> Switchboard::offer_to_listener(
     id.device.path.traffic_class = listener->traffic_class.value_or(proposal->path.traffic_class);
     id.leases = listener->leases;
     id.connection = handle;
-    id.is_passive = true;
     id.proposal = *proposal;
     id.theirs = proposal->terms;
-    adopt_depths(id);
     owners_[handle] = &id;
-
-    PendingEvent event = event_for(*listener, EventType::connect_request);
-    event.response.id = id.handle;
-    event.newcomer = &id;
-    if (is_lookup) {
-      event.response.param.ud = show_datagram_terms(*id.theirs, *device->port, device->path);
-    } else {
-      event.response.param.conn = show_terms(*id.theirs, proposal->retry_count);
-    }
-    --listener->backlog_left;
-    listener->channel->push(std::move(event));
+    announce(*listener, id);
     return {};
   }
   return refused(wire::reject::kInvalidServiceId);

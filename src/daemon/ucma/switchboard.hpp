@@ -2,6 +2,7 @@
 
 #include "cm/agent.hpp"
 #include "daemon/ucma/port_table.hpp"
+#include "daemon/ucma/tcp_calls.hpp"
 
 namespace verbena::ucma {
 
@@ -9,9 +10,10 @@ namespace verbena::ucma {
 /// what happens to a connection into its id's events.
 class Switchboard {
  public:
-  explicit Switchboard(WirePorts& wire);
+  Switchboard(EventLoop& loop, WirePorts& wire);
 
   PortTable ports;
+  TcpCalls calls;  ///< Does for iWARP ids what the rest of this class does for the others.
 
   /// Also destroys the ids of connect requests that a listener's program has not seen.
   void destroy(Identifier& id);
@@ -19,6 +21,8 @@ class Switchboard {
   /// Keeps the id's device, or for a wildcard every device, reachable over the wire.
   Result<> open_wire(Identifier& id);
 
+  /// Has listeners listen on new addresses, and tells ids whose address has gone.
+  void follow_devices(Session& session);
   void connect(Identifier& id);
   /// Runs `action(connection, now)`, which returns whether the connection's state allowed it.
   Result<> act(Identifier& id, const std::function<bool(cm::Connection&, Instant)>& action);
@@ -27,7 +31,7 @@ class Switchboard {
   /// Runs the timers, and carries messages and events until none is left. Call after anything else.
   void settle();
   bool has_connections() const { return agent_.size() > 0; }
-  Instant next_deadline() const { return agent_.next_deadline(); }
+  Instant next_deadline() const { return std::min(agent_.next_deadline(), calls.next_deadline()); }
 
  private:
   struct Refused {
@@ -42,11 +46,14 @@ class Switchboard {
   cm::Agent agent_;
   std::map<cm::Handle, Identifier*> owners_;
   /// Ports kept open for ids that have gone, until their peers have been told.
-  std::map<cm::Handle, std::vector<WirePorts::Lease>> farewells_;
+  std::map<cm::Handle, std::set<WirePorts::Lease>> farewells_;
 };
 
 Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
                                       std::uint16_t port_space, cm::Transport transport);
+
+/// Tells a listener of the id that a request has brought, which has the peer's terms.
+void announce(Identifier& listener, Identifier& newcomer);
 
 /// An event about an id. `status` is a negative errno, or a reason of the protocol's.
 PendingEvent event_for(Identifier& id, EventType type, int status = 0,
