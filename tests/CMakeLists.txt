@@ -22,6 +22,8 @@ file(GLOB simulator_sources CONFIGURE_DEPENDS simulator/*.cpp)
 add_library(simulator STATIC ${simulator_sources})
 target_include_directories(simulator PUBLIC .)
 target_link_libraries(simulator PUBLIC verbena_engine)
+add_executable(incast ${PROJECT_SOURCE_DIR}/bench/incast.cpp)
+target_link_libraries(incast PRIVATE simulator)
 add_suite(transport simulator)
 add_test(NAME transport COMMAND transport_tests)
 
@@ -44,6 +46,9 @@ add_suite(rdmacm verbs_side ${LIBRDMACM})
 add_run(rdmacm-local rdmacm)
 add_run(rdmacm-wire rdmacm --wire)
 add_run(rdmacm-ib rdmacm --link ib)
+add_run(rdmacm-iwarp rdmacm --link iwarp)
+set_tests_properties(rdmacm-local rdmacm-wire rdmacm-ib PROPERTIES ENVIRONMENT GTEST_FILTER=-Iwarp.*)
+set_tests_properties(rdmacm-iwarp PROPERTIES ENVIRONMENT GTEST_FILTER=Iwarp.*)
 
 # Real programs and independent judges, driven by pytest. They cannot load a sanitized library.
 if(NOT VERBENA_SANITIZE)

@@ -171,7 +171,7 @@ class Command {
 
   static Result<std::uint32_t> number_of(const Session& ours, int fd) {
     const auto name = name_of(fd);
-    if (!name) return refuse(EINVAL, "descriptor {} is not an event channel", fd);
+    if (!name) return refuse(EBADF, "descriptor {} is not an event channel", fd);
     if (ours.daemon && name->session == ours.token) return static_cast<std::uint32_t>(name->number);
     return refuse(
         EACCES,
@@ -236,12 +236,16 @@ ssize_t write_command(int fd, const void* command, std::size_t size) {
   if (size < sizeof header + header.in || header.in > Command::kMaxBody) {
     return report("writing to an event channel", {EINVAL, "it is not a whole command"}), -1;
   }
+  const bool waits = header.cmd == RDMA_USER_CM_CMD_GET_EVENT;
   while (true) {
     char signal = 0;
-    if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT && recv(fd, &signal, 1, MSG_PEEK) < 0) return -1;
+    if (waits && recv(fd, &signal, 1, MSG_PEEK) < 0 && errno != EBADF) return -1;
     const Result<> result = run_verb([&] { return Command{header, command}.send(fd); });
     if (result) return static_cast<ssize_t>(size);
     if (result.error().code == EAGAIN) continue;  // Another thread has taken the event.
+    // Another thread has closed the channel. A kernel leaves the waiter be, and programs rely on
+    // it.
+    if (waits && result.error().code == EBADF) return pause();
     return report(caller_of(header.cmd), result.error()), -1;
   }
 }

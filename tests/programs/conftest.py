@@ -45,7 +45,7 @@ def isolated():
 
 
 @pytest.fixture(scope="session")
-def _linked_hosts():
+def linked():
     with hosts.linked_namespaces() as made:
         yield made
 
@@ -54,6 +54,6 @@ def _linked_hosts():
 def ends(request):
     """The server's and the client's machine, on each link."""
     if request.param == "veth":
-        return request.getfixturevalue("_linked_hosts")
+        return request.getfixturevalue("linked")
     one = hosts.Host(options=["--wire"] if request.param == "wire" else [], fabric=request.param)
     return one, one

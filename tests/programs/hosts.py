@@ -102,7 +102,7 @@ class Host:
 
     @property
     def is_on_wire(self):
-        return "--wire" in self.options or "--netdev" in self.options
+        return bool({"--wire", "--netdev", "iwarp"} & set(self.options))
 
     def with_options(self, *options):
         return dataclasses.replace(self, options=[*self.options, *options])
@@ -174,6 +174,39 @@ def run_tcp_pair(ends, command_line):
     port = new_port()
     program = [*command_line.split(), "-p", port]
     return run_pair(ends, program, [*program, ends[0].address], lambda _: ends[0].listens_on(port))
+
+
+def run_cm_pair(ends, server, client):
+    """For programs that meet through rdma_cm. Command lines may name {address} and {port}."""
+    values = {"address": ends[0].address, "port": new_port()}
+    server, client = (line.format(**values).split() for line in (server, client))
+    return run_pair(ends, server, client, Process.is_at_rest)
+
+
+@dataclasses.dataclass
+class Capture:
+    path: os.PathLike
+
+    def tshark(self, *arguments):
+        # Its guess that a payload might be RPC fails on any short one, from any adapter.
+        command = ["tshark", "-r", self.path, "--disable-protocol", "rpcordma", *arguments]
+        return subprocess.run(command, text=True, capture_output=True, check=False).stdout
+
+    def fields(self, name, condition="frame"):
+        return self.tshark("-Y", condition, "-T", "fields", "-e", name).replace(",", " ").split()
+
+    def faults(self):
+        return self.tshark("-Y", "_ws.malformed || _ws.expert.severity >= error").splitlines()
+
+
+@contextlib.contextmanager
+def recording(host, interface, path, selection):
+    record = ["tcpdump", "-Z", "root", "--immediate-mode", "-s", "12000", "-B", "65536", "-U", "-w", path]
+    with Process([*host.prefix, *record, "-i", interface, selection]) as tcpdump:
+        assert "listening" in tcpdump.popen.stderr.readline()
+        yield Capture(path)
+        tcpdump.popen.send_signal(signal.SIGINT)
+        tcpdump.finish()
 
 
 @contextlib.contextmanager

@@ -8,16 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from hosts import Host, Process, linked_namespaces, new_port, run_pair, wait_until
+from hosts import Host, Process, linked_namespaces, run_cm_pair, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def run_cm_pair(ends, server, client):
-    """Command lines may name {address} and {port}."""
-    values = {"address": ends[0].address, "port": new_port()}
-    server, client = (line.format(**values).split() for line in (server, client))
-    return run_pair(ends, server, client, Process.is_at_rest)
 
 
 @pytest.mark.parametrize("server, client", [
@@ -126,6 +119,18 @@ def test_a_connection_is_made_and_used_through_loss():
                       "add rule ip lossy in udp dport 4791 numgen inc mod 7 == 0 drop")
         outcomes = run_cm_pair(ends, "rping -s -V -C 50 -S 9000", "rping -c -a {address} -V -C 50 -S 9000")
     assert sum(outcome.counters["retransmissions"] for outcome in outcomes) > 0
+
+
+@pytest.mark.parametrize("algorithm", ["dcqcn", "dctcp", "timely"])
+def test_long_messages_are_right_when_two_percent_of_packets_are_lost(algorithm):
+    with linked_namespaces() as ends:
+        for end in ends:
+            end.options += ["--congestion", algorithm]
+            end.plain("ip", "link", "set", "cable", "gso_max_segs", "1")  # Or whole batches are lost as one.
+            end.plain("nft", "add table ip lossy; add chain ip lossy in { type filter hook input priority 0; }; "
+                      "add rule ip lossy in udp dport 4791 numgen random mod 100 < 2 drop")
+        outcomes = run_cm_pair(ends, "rping -s -V -C 200 -S 60000", "rping -c -a {address} -V -C 200 -S 60000")
+    assert sum(outcome.counters["retransmissions"] for outcome in outcomes) > 200
 
 
 def test_a_killed_process_disconnects_its_peer(ends):

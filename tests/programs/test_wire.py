@@ -1,6 +1,5 @@
 """What we put on the wire, as tshark and scapy see it."""
 
-import signal
 import socket
 
 import pytest
@@ -8,7 +7,7 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP, UDP
 from scapy.utils import rdpcap
 
-from hosts import Process, hold_device, run_tcp_pair, wait_until
+from hosts import hold_device, recording, run_tcp_pair, wait_until
 
 TRAFFIC = [
     "ib_send_bw -F -n 5 -s 10001",
@@ -26,28 +25,20 @@ TRAFFIC = [
 def capture(isolated, tmp_path):
     path = tmp_path / "wire.pcap"
     isolated.plain("ip", "link", "set", "lo", "gso_max_segs", "1")  # Or a batch looks like one packet.
-    record = ["tcpdump", "-Z", "root", "--immediate-mode", "-s", "5000", "-B", "32768", "-Ui", "lo", "-w", path, "udp"]
-    with Process([*isolated.prefix, *record]) as tcpdump:
-        assert "listening" in tcpdump.popen.stderr.readline()
+    with recording(isolated, "lo", path, "udp") as made:
         wire = isolated.with_options("--wire")
         outcomes = [each for line in TRAFFIC for each in run_tcp_pair((wire, wire), line)]
         sent = sum(outcome.counters["wire_packets_sent"] for outcome in outcomes)
         wait_until(lambda: len(rdpcap(str(path))) == sent, "every packet that we counted is captured")
-        tcpdump.popen.send_signal(signal.SIGINT)
-        tcpdump.finish()
-    return path
+    return made
 
 
-def test_tshark_and_scapy_agree_with_every_packet(isolated, capture):
-    def tshark(*arguments):
-        # Its guess that a payload might be RPC fails on any short one, from any adapter.
-        return isolated.plain("tshark", "-r", capture, "--disable-protocol", "rpcordma", *arguments).split()
-
-    assert tshark("-Y", "_ws.malformed || _ws.expert.severity >= error || !infiniband.bth") == []
-    opcodes = {int(opcode) for opcode in tshark("-T", "fields", "-e", "infiniband.bth.opcode")}
+def test_tshark_and_scapy_agree_with_every_packet(capture):
+    assert capture.faults() == [] and capture.fields("frame.number", "!infiniband.bth") == []
+    opcodes = {int(opcode) for opcode in capture.fields("infiniband.bth.opcode")}
     assert opcodes >= {0, 1, 2, 4, 6, 7, 8, 12, 13, 14, 15, 17, 18, 19, 20, 32, 33, 34, 100}
 
-    packets = rdpcap(str(capture))
+    packets = rdpcap(str(capture.path))
     assert max(packet[IP].id for packet in packets) > 1, "nothing was sent in a GSO batch"
     for packet in packets:
         assert packet[UDP].sport >= 0xC000

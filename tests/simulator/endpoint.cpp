@@ -57,7 +57,7 @@ ibv_ah_attr Endpoint::path_to(const Endpoint& peer, std::uint8_t gid_index) {
 }
 
 void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_attr&)>& alter) {
-  peer_ = &peer;
+  aim_at(peer);
   ibv_qp_attr wanted{.path_mtu = settings.mtu,
                      .rq_psn = settings.first_psn,
                      .sq_psn = settings.first_psn,

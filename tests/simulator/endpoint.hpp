@@ -31,6 +31,8 @@ class Endpoint final : EventTarget {
 
   /// Takes it from RESET to RTS. `alter` may change the attributes first.
   void connect(const Endpoint& peer, const std::function<void(ibv_qp_attr&)>& alter = {});
+  /// Has requests name the peer's buffer, for a connection that is made some other way.
+  void aim_at(const Endpoint& peer) { peer_ = &peer; }
   Result<> modify(const ibv_qp_attr& change, unsigned mask);
   static ibv_ah_attr path_to(const Endpoint& peer, std::uint8_t gid_index = 0);
 

@@ -43,12 +43,35 @@ void Network::carry(Slot sender, const wire::OutPacket& packet) {
                 *packet.envelope, size > packet.mtu ? packet.mtu : 0};
   wire::encode(packet.header, size, copy.bytes);
   packet.payload.copy_to(MutableBytes{copy.bytes}.subspan(header_size));
-  const auto arrival = [this] {
-    return now_ + conditions.delay *
-                      (chance(conditions.reordering) ? 1 + static_cast<int>(random() % 10) : 1);
+  const auto wait = conditions.bottleneck ? queue(slot_of(packet.header.destination), copy) : 0ns;
+  if (!wait) return;
+  const auto arrival = [&] {
+    return now_ + *wait +
+           conditions.delay *
+               (chance(conditions.reordering) ? 1 + static_cast<int>(random() % 10) : 1);
   };
   if (chance(conditions.duplication)) in_flight_.emplace(arrival(), copy);
   in_flight_.emplace(arrival(), std::move(copy));
+}
+
+double Network::backlog(Slot receiver) {
+  const std::chrono::duration<double> wait = std::max(busy_until_[receiver], now_) - now_;
+  return wait.count() * conditions.bottleneck->bytes_per_second;
+}
+
+std::optional<Duration> Network::queue(Slot receiver, InFlight& packet) {
+  constexpr double kOuterHeaders = 70;  // Ethernet with its gaps, IPv4, UDP and the ICRC.
+  const auto& [bytes_per_second, marks_from, drops_from] = *conditions.bottleneck;
+  if (backlog(receiver) >= drops_from) return ++overflows, std::nullopt;
+  std::uint8_t& traffic_class = packet.envelope.traffic_class;
+  if (backlog(receiver) >= marks_from && (traffic_class & kEcnBits) != 0)
+    traffic_class |= kCongestionMet;
+
+  const double seconds =
+      (static_cast<double>(packet.bytes.size()) + kOuterHeaders) / bytes_per_second;
+  busy_until_[receiver] =
+      std::max(busy_until_[receiver], now_) + Duration{std::llround(seconds * 1e9)};
+  return busy_until_[receiver] - now_;
 }
 
 void Network::step() {

@@ -10,12 +10,20 @@ namespace verbena::sim {
 
 using Random = std::mt19937_64;
 
+/// A switch's port in front of each host. It marks packets when its queue is long.
+struct Bottleneck {
+  double bytes_per_second = 1.25e9;
+  std::uint32_t marks_from = 96 * KiB;
+  std::uint32_t drops_from = 512 * KiB;
+};
+
 struct LinkConditions {
   double loss = 0;
   double duplication = 0;
   double reordering = 0;  ///< The share of packets that take up to ten times as long.
   Duration delay = 10us;
   Route::Traits traits{.is_wire = true, .socket_bytes = 512 * KiB};
+  std::optional<Bottleneck> bottleneck;
 };
 
 /// A packet as it was put on the link.
@@ -67,7 +75,11 @@ class Network {
   std::function<bool(const Sighting&)> drops;
   std::vector<Sighting> sightings;
 
+  std::uint64_t overflows = 0;  ///< Packets that a bottleneck had no room for.
+
   Host& add_host();
+  /// The bytes that wait at the bottleneck in front of a host.
+  double backlog(Slot receiver);
   Instant now() const { return now_; }
   bool chance(double probability) { return std::bernoulli_distribution{probability}(random); }
 
@@ -84,10 +96,13 @@ class Network {
   };
 
   void step();
+  /// How long a packet waits, unless it is lost.
+  std::optional<Duration> queue(Slot receiver, InFlight& packet);
 
   Instant now_ = Instant{} + 1s;
   std::vector<std::unique_ptr<Host>> hosts_;
   std::multimap<Instant, InFlight> in_flight_;
+  std::map<Slot, Instant> busy_until_;
 };
 
 }  // namespace verbena::sim

@@ -216,7 +216,8 @@ LinkConditions pick_link(Random& random) {
           .duplication = share(),
           .reordering = share(),
           .delay = one_of<Duration>(random, {1us, 50us, 2ms}),
-          .traits = {.train_bytes = one_of(random, {0U, 0U, 8 * KiB}),
+          .traits = {.is_wire = one_of(random, {false, true}),
+                     .train_bytes = one_of(random, {0U, 0U, 8 * KiB}),
                      .socket_bytes = one_of(random, {0U, 32 * KiB, 512 * KiB})}};
 }
 
@@ -234,6 +235,8 @@ Result<Counters> run_random_workload(std::uint64_t seed) {
   Random random{seed};
   const Connection connection = pick_connection(random);
   Pair pair{connection, pick_link(random), seed};
+  pair.a.host.port.congestion = pair.b.host.port.congestion =
+      one_of(random, {Congestion::dcqcn, Congestion::dctcp, Congestion::timely});
   pair.connect();
   Data a_model = pair.a.buffer;
   Data b_model = pair.b.buffer;

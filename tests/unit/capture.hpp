@@ -3,6 +3,7 @@
 #include <pcap/pcap.h>
 
 #include <filesystem>
+#include <map>
 #include <vector>
 
 #include "wire/icrc.hpp"
@@ -19,16 +20,36 @@ struct CapturedPacket {
   Bytes transport() const { return Bytes{datagram}.first(datagram.size() - wire::kIcrcSize); }
 };
 
-inline std::vector<CapturedPacket> read_capture(const std::string& name) {
+inline std::vector<std::vector<std::uint8_t>> read_ip_packets(const std::string& name) {
   constexpr std::size_t kEthernetSize = 14;
   std::array<char, PCAP_ERRBUF_SIZE> error{};
   const std::unique_ptr<pcap_t, void (*)(pcap_t*)> file{
       pcap_open_offline((std::filesystem::path{CAPTURES} / name).c_str(), error.data()),
       pcap_close};
-  std::vector<CapturedPacket> packets;
+  std::vector<std::vector<std::uint8_t>> packets;
   pcap_pkthdr record{};
   while (const std::uint8_t* const frame = file ? pcap_next(file.get(), &record) : nullptr) {
-    const Bytes ip = Bytes{frame, record.caplen}.subspan(kEthernetSize);
+    packets.emplace_back(frame + kEthernetSize, frame + record.caplen);
+  }
+  return packets;
+}
+
+/// What each end of a TCP connection over IPv4 sent, by its port.
+inline std::map<std::uint16_t, std::vector<std::uint8_t>> read_tcp_streams(
+    const std::string& name) {
+  std::map<std::uint16_t, std::vector<std::uint8_t>> streams;
+  for (const Bytes ip : read_ip_packets(name)) {
+    const Bytes tcp =
+        ip.first(Reader{ip.subspan(2)}.take<std::uint16_t>()).subspan(wire::kIpv4HeaderSize);
+    std::ranges::copy(tcp.subspan(tcp[12] / 16U * 4),
+                      std::back_inserter(streams[Reader{tcp}.take<std::uint16_t>()]));
+  }
+  return streams;
+}
+
+inline std::vector<CapturedPacket> read_capture(const std::string& name) {
+  std::vector<CapturedPacket> packets;
+  for (const Bytes ip : read_ip_packets(name)) {
     const bool is_ipv4 = ip[0] >> 4 == 4;
     const auto address = [&](std::size_t ipv4_at, std::size_t ipv6_at) {
       return is_ipv4 ? Gid::from_ipv4(Reader{ip.subspan(ipv4_at)}.take<std::uint32_t>())

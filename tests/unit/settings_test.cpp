@@ -31,6 +31,23 @@ TEST(Settings, AMistakeIsNamed) {
       reason({{"VERBENA_LINK", "ib"}, {"VERBENA_WIRE", "1"}}).starts_with("--link ib joins local"));
 }
 
+TEST(Ports, AGidKeepsItsIndexWhileOthersComeAndGo) {
+  const Gid first = Gid::from_ipv4(1), second = Gid::from_ipv4(2), third = Gid::from_ipv4(3),
+            six{{0x20, 1}};
+  Port port{.netdev = "cable"};
+  const auto table_with = [&](std::vector<Gid> addresses) {
+    follow_interfaces(port, {{.name = "cable", .addresses = std::move(addresses)}});
+    std::vector<Gid> table;
+    for (const GidEntry& entry : port.gids) table.push_back(entry.gid);
+    return table;
+  };
+  EXPECT_EQ(table_with({first, six}), (std::vector{first, first, six}));
+  EXPECT_EQ(table_with({first, second, six}), (std::vector{first, first, six, second}));
+  EXPECT_EQ(table_with({second}), (std::vector{Gid{}, Gid{}, Gid{}, second}));
+  EXPECT_EQ(table_with({second, six}), (std::vector{Gid{}, Gid{}, six, second}));
+  EXPECT_EQ(table_with({second, third, six}), (std::vector{third, third, six, second}));
+}
+
 TEST(Ports, EachDeviceHasItsOwnGuidAndAddress) {
   const auto ports = describe_ports({.devices = {"a", "b"}}).value();
   EXPECT_NE(ports[0].guid, ports[1].guid);

@@ -2,9 +2,13 @@
 #include <isa-l/crc.h>
 
 #include <random>
+#include <set>
 
 #include "unit/capture.hpp"
+#include "wire/crc32c.hpp"
+#include "wire/mpa.hpp"
 #include "wire/packet.hpp"
+#include "wire/rdmap.hpp"
 
 namespace verbena::wire {
 namespace {
@@ -105,6 +109,47 @@ TEST(Icrc, ItChangesWithThePayloadAsAnotherLibrarysCrcDoes) {
       return icrc ^ crc32_gzip_refl(0, &datagram[kBthSize], size);
     };
     ASSERT_EQ(both(filled), both(zeros)) << size;
+  }
+}
+
+std::vector<std::uint8_t> encode_again(Bytes message, std::set<rdmap::Opcode>& seen) {
+  std::vector<std::uint8_t> room(mpa::Framing::kMaxFrame);
+  const MutableBytes out = mpa::Framing::message_in(room);
+  const rdmap::Header header = rdmap::Header::parse(message).value();
+  const Bytes payload = message.subspan(header.size());
+  seen.insert(header.opcode);
+  header.encode(out);
+  if (header.opcode == rdmap::Opcode::read_request) {
+    rdmap::ReadRequest::parse(payload).value().encode(out.subspan(header.size()));
+  } else {
+    std::ranges::copy(payload, out.subspan(header.size()).begin());
+  }
+  room.resize(mpa::Framing{false, false}.seal(room, message.size()));
+  return room;
+}
+
+TEST(Iwarp, TheStreamsOfLinuxParseAndEncodeBackToTheirBytes) {
+  std::set<rdmap::Opcode> seen;
+  for (auto [port, stream] : read_tcp_streams("iwarp-rping.pcap")) {
+    const auto original = stream;
+    const std::size_t greeting_size = mpa::Greeting::size_from(stream);
+    auto encoded = mpa::Greeting::parse(Bytes{stream}.first(greeting_size)).value().encode();
+    for (mpa::Framing framing{false, false}; encoded.size() < stream.size();) {
+      const auto frame = framing.open(MutableBytes{stream}.subspan(encoded.size())).value();
+      std::ranges::copy(encode_again(frame.message, seen), std::back_inserter(encoded));
+    }
+    EXPECT_EQ(encoded, original);
+  }
+  using enum rdmap::Opcode;
+  EXPECT_EQ(seen, (std::set{write, read_request, read_response, send}));
+}
+
+TEST(Iwarp, TheCrcIsAnotherLibrarys) {
+  std::mt19937 random{3};
+  for (std::vector<std::uint8_t> bytes; bytes.size() < 300; bytes.push_back(random() & 0xFF)) {
+    const std::uint32_t expected = ~crc32_iscsi(bytes.data(), static_cast<int>(bytes.size()), ~0U);
+    ASSERT_EQ(crc32c(bytes), expected);
+    ASSERT_EQ(crc32c_by_table(bytes), expected);
   }
 }
 
