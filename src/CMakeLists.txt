@@ -1,4 +1,5 @@
 find_library(LIBDEFLATE libdeflate.a REQUIRED)
+find_library(LIBPCAP pcap REQUIRED)
 
 if(NOT VERBENA_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
@@ -26,6 +27,7 @@ add_layer(config wire verbs os)
 add_layer(control config link)
 add_layer(engine transport control)
 add_layer(daemon cm control)
+add_layer(trace wire os)
 
 target_include_directories(verbena_base PUBLIC .)
 target_compile_definitions(verbena_base PUBLIC VERBENA_VERSION="${PROJECT_VERSION}")
@@ -33,6 +35,7 @@ target_precompile_headers(verbena_base PRIVATE <algorithm> <atomic> <chrono> <de
                           <functional> <map> <memory> <memory_resource> <mutex> <optional> <queue>
                           <span> <string> <unordered_map> <vector> <tl/expected.hpp>)
 target_link_libraries(verbena_wire PRIVATE ${LIBDEFLATE})
+target_link_libraries(verbena_trace PRIVATE ${LIBPCAP})
 
 file(GLOB_RECURSE abi_sources CONFIGURE_DEPENDS abi/*.cpp abi/*.S)
 add_library(verbena_library SHARED ${abi_sources})
@@ -48,7 +51,7 @@ target_link_options(verbena_library PRIVATE -static-libstdc++ LINKER:--exclude-l
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(verbena ${cli_sources})
-target_link_libraries(verbena PRIVATE verbena_daemon)
+target_link_libraries(verbena PRIVATE verbena_daemon verbena_trace)
 add_dependencies(verbena verbena_library)
 
 install(TARGETS verbena verbena_library RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
