@@ -2,6 +2,7 @@
 
 #include "cli/demo.hpp"
 #include "cli/launch.hpp"
+#include "cli/trace_command.hpp"
 #include "daemon/daemon.hpp"
 #include "os/process.hpp"
 #include "verbs/identity.hpp"
@@ -66,6 +67,7 @@ Result<int> run_command_line(int argc, char** argv) {
   CLI::App* const env = app.add_subcommand("env", "Print the same set-up as shell exports");
   CLI::App* const demo =
       app.add_subcommand("demo", "Move checked data between two processes, and time it");
+  TraceCommand trace{app};
   CLI::App* const daemon = app.add_subcommand("daemon")->group("");
   CLI::App* const demo_pair = app.add_subcommand("demo-pair")->group("");
   AdapterOptions options;
@@ -90,6 +92,7 @@ Result<int> run_command_line(int argc, char** argv) {
 
   if (daemon->parsed()) return run_daemon().map([] { return 0; });
   if (demo_pair->parsed()) return run_demo_pair().map([] { return 0; });
+  if (trace.parsed()) return trace.run().map([] { return 0; });
   VERBENA_TRY(settings, options.settings());
   if (env->parsed()) return print_exports(settings).map([] { return 0; });
   return launch(settings, demo->parsed() ? demo_command() : program);
