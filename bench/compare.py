@@ -33,6 +33,7 @@ ROWS = [
     Row("local, 1 MiB writes", "GB/s", "local write", "UCX shared memory tag_bw", 0.8),
     Row("wire, 8 B send latency", "us", "wire send", "UCX over TCP tag_lat", 1.2),
     Row("wire, 1 MiB writes", "GB/s", "wire write", "udp_4KiB_gso_gro", 0.3),
+    Row("iWARP, 1 MiB writes", "GB/s", "iwarp write", "tcp_stream", 0.7),
 ]
 
 
@@ -76,6 +77,7 @@ def measure(build: Path) -> Iterator[tuple[str, float]]:
     yield "wire send", perftest(build, ["--wire"], "ib_send_lat -s 8 -n 30000")[4]
     yield "UCX over TCP tag_lat", ucx("tcp", "-t tag_lat -s 8 -n 30000")[1]
     yield "wire write", perftest(build, ["--wire"], f"ib_write_bw -s {MIB} -n 1500")[3] * MIB / 1e9
+    yield "iwarp write", perftest(build, ["--link", "iwarp"], f"ib_write_bw -R -s {MIB} -n 3000")[3] * MIB / 1e9
     for line in subprocess.check_output([build / "bin/limits"], text=True, timeout=PATIENCE).splitlines():
         name, value, unit = line.split()
         yield name if any(row.peer == name for row in ROWS) else f"{name} ({unit})", float(value)

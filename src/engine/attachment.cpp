@@ -191,7 +191,7 @@ void Attachment::leave_group(const Gid& group) {
 Progress Attachment::step(Instant now, bool is_spinning, Dispatcher::Acks acks) {
   now_ = now;
   progress_ = {};
-  if (streams_) streams_->step(progress_);
+  if (streams_) streams_->step(now, progress_);
   local_.receive();
   if (wire_) {
     is_reading_wire_ = true;

@@ -41,6 +41,9 @@ class Attachment final : Router, LinkListener {
 
   /// Receives a batch, runs the timers and sends a batch. `is_spinning`: the next call comes soon.
   Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
+  Instant next_deadline() const {
+    return streams_ ? streams_->next_deadline() : dispatcher_.next_deadline();
+  }
 
  private:
   struct Parts;

@@ -205,7 +205,7 @@ Result<> Engine::handle(const control::StreamNews& news, os::Descriptor socket) 
     return {};
   }
   if (qp != nullptr && qp->state() <= IBV_QPS_RTR) {
-    streams->adopt(*qp, std::move(socket), news.agreement);
+    streams->adopt(os::now(), *qp, std::move(socket), news.agreement);
     return {};
   }
   TcpConnection{std::move(socket)}.abort();
@@ -275,7 +275,7 @@ void Engine::send_owed_responses() {
 }
 
 Instant Engine::next_deadline() const {
-  return std::min(attachment_->dispatcher().next_deadline(), notices_.next_deadline());
+  return std::min(attachment_->next_deadline(), notices_.next_deadline());
 }
 
 }  // namespace verbena

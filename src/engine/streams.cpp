@@ -6,11 +6,18 @@ namespace {
 /// How many buffers one connection may fill before the others have their turn.
 constexpr int kBuffersInTurn = 4;
 
+/// A responder stays silent so that the initiator has time to get ready. One that has not promised
+/// to say when it is, such as Linux's siw, may be waiting for us, and is surely ready after this.
+constexpr Duration kLongestSilence = 500ms;
+
 }  // namespace
 
-void Streams::adopt(QueuePair& qp, os::Descriptor socket, const wire::mpa::Agreement& agreement) {
+void Streams::adopt(Instant now, QueuePair& qp, os::Descriptor socket,
+                    const wire::mpa::Agreement& agreement) {
   Connection& connection =
       connections_.try_emplace(&qp, qp, std::move(socket), agreement).first->second;
+  if (!agreement.is_initiator && agreement.ready == wire::mpa::kNone)
+    silences_.emplace_back(now + kLongestSilence, &qp);
   if (!watch(connection, EPOLL_CTL_ADD))
     qp.fail(IBV_EVENT_QP_FATAL, os::failed_to("watch its socket").value().reason);
   settle(connection);
@@ -24,6 +31,7 @@ bool Streams::watch(Connection& connection, int operation) {
 
 void Streams::forget(const Connection& connection) {
   epoll_ctl(fd(), EPOLL_CTL_DEL, connection.tcp.fd(), nullptr);
+  std::erase_if(silences_, [&](const auto& each) { return each.second == &connection.qp; });
   connections_.erase(&connection.qp);
 }
 
@@ -48,7 +56,14 @@ void Streams::remove(const QueuePair& qp) {
   forget(found->second);
 }
 
-void Streams::step(Progress& progress) {
+void Streams::step(Instant now, Progress& progress) {
+  while (next_deadline() <= now) {
+    Connection& connection = connections_.at(silences_.front().second);
+    silences_.pop_front();
+    connection.stream.end_silence();
+    settle(connection);
+  }
+
   std::array<epoll_event, 16> events;
   const long count = syscall(SYS_epoll_pwait, fd(), events.data(), events.size(), 0, nullptr, 0);
   for (const epoll_event& event :

@@ -19,7 +19,8 @@ class Streams {
   int fd() const { return epoll_.get(); }
 
   /// Takes over a connection whose greetings are done, and puts the queue pair in RTS.
-  void adopt(QueuePair& qp, os::Descriptor socket, const wire::mpa::Agreement& agreement);
+  void adopt(Instant now, QueuePair& qp, os::Descriptor socket,
+             const wire::mpa::Agreement& agreement);
   /// Call after posting to a queue pair or changing its state. SQD closes its connection in good
   /// order, and ERR or RESET aborts it.
   void review(QueuePair& qp);
@@ -28,7 +29,8 @@ class Streams {
   /// The queue pair is being destroyed.
   void remove(const QueuePair& qp);
 
-  void step(Progress& progress);
+  void step(Instant now, Progress& progress);
+  Instant next_deadline() const { return silences_.empty() ? kNever : silences_.front().first; }
 
  private:
   struct Connection {
@@ -52,6 +54,7 @@ class Streams {
 
   os::Descriptor epoll_;
   std::map<const QueuePair*, Connection> connections_;
+  std::deque<std::pair<Instant, const QueuePair*>> silences_;  ///< When each responder's ends.
 };
 
 }  // namespace verbena

@@ -55,7 +55,7 @@ def test_a_killed_process_disconnects_its_peer(iwarp_ends):
         assert any("DISCONNECT EVENT" in line for line in serving.popen.stderr)
 
 
-@pytest.mark.parametrize("server_asks, client_asks", [("crc,markers", "crc,markers"), ("crc,v1", "")])
+@pytest.mark.parametrize("server_asks, client_asks", [("crc,markers", "crc,markers"), ("crc", "v1")])
 def test_tshark_finds_nothing_wrong(isolated, tmp_path, server_asks, client_asks):
     ends = [isolated.with_options("--link", "iwarp", "--mpa", asks) for asks in (server_asks, client_asks)]
     with recording(isolated, "lo", tmp_path / "iwarp.pcap", "tcp") as capture:

@@ -231,9 +231,9 @@ Result<> TcpCalls::accept(Identifier& id, std::uint64_t uid, Answer& answer) {
   Greeting& ours = call->second.ours = greeting_of(id);
   ours.is_reply = true;
   ours.wants_crc = ours.wants_crc || theirs.wants_crc;
-  ours.revision = std::min(ours.revision, theirs.revision);
+  ours.revision = theirs.revision;
   id.ours.initiator_depth = std::min(id.ours.initiator_depth, id.theirs->responder_resources);
-  if (theirs.depths && ours.revision == 2) {
+  if (theirs.depths) {
     const unsigned offered = theirs.depths->is_peer_to_peer ? theirs.depths->ready : 0U;
     const mpa::Ready ready = (offered & mpa::kByWrite) != 0  ? mpa::kByWrite
                              : (offered & mpa::kByRead) != 0 ? mpa::kByRead

@@ -22,7 +22,7 @@ std::size_t Stream::receive(MutableBytes bytes) {
     used += frame->size;
     if (const Outcome outcome = handle(frame->message); !outcome)
       punish(outcome.error(), frame->message);
-    has_heard_ = true;
+    has_heard_ = may_speak_ = true;
   }
   return bytes.size();
 }

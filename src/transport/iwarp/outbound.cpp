@@ -32,6 +32,7 @@ Stream::Stream(QpContext& qp, const wire::mpa::Agreement& agreement, std::size_t
       max_message_{outbound_.max_message(segment_size)},
       ready_{agreement.ready},
       is_initiator_{agreement.is_initiator},
+      may_speak_{is_initiator_},
       cursor_{qp.sends.head()} {
   qp.attributes.max_dest_rd_atomic = agreement.inbound_reads;
   qp.attributes.max_rd_atomic = agreement.outbound_reads;
@@ -94,7 +95,7 @@ std::size_t Stream::make_message(MutableBytes out) {
     payload_.append(words);
     return put({.opcode = Opcode::terminate, .sequence_number = 1}, out);
   }
-  if (qp_.state() != IBV_QPS_RTS || (!is_initiator_ && !has_heard_)) return 0;
+  if (qp_.state() != IBV_QPS_RTS || !may_speak_) return 0;
   if (is_initiator_ && std::exchange(ready_, wire::mpa::kNone) == wire::mpa::kByWrite) {
     return put({.opcode = Opcode::write, .stag = kDummyStag}, out);
   }

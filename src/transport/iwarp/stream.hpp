@@ -30,6 +30,8 @@ class Stream {
 
   /// The connection has ended. `is_orderly`: between messages, with a FIN.
   void on_closed(bool is_orderly, std::string_view cause);
+  /// Lets a responder send although it has heard nothing.
+  void end_silence() { may_speak_ = true; }
   /// Whether a Terminate message has been sent, is due or has come.
   bool is_terminated() const { return is_terminated_; }
 
@@ -72,7 +74,8 @@ class Stream {
   std::size_t max_message_;
   std::uint8_t ready_;  ///< The initiator's first message, until it has been sent or received.
   bool is_initiator_;
-  bool has_heard_ = false;  ///< The responder must not speak first.
+  bool may_speak_;  ///< The responder must not speak first.
+  bool has_heard_ = false;
   bool has_served_ = false;
   bool is_terminated_ = false;
   std::vector<std::uint8_t> last_words_;  ///< The payload of a Terminate message that is due.
