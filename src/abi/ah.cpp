@@ -8,7 +8,7 @@ namespace {
 
 class Ah final : public Resource, public AddressHandle {
  public:
-  static constexpr Kind kKind{"address handle", limits::kAddressHandles};
+  static constexpr Kind kKind{"address handle", limits::kAddressHandles, &Model::address_handles};
   Ah(Pd& domain, const Envelope& path)
       : Resource{domain.owner(), kKind}, AddressHandle{{domain.context, &domain, serial()}, path} {}
 };
@@ -58,7 +58,7 @@ Result<ibv_ah_attr> path_back(ibv_context* context, std::uint8_t port_number, co
   }
   path.is_global = 1;
   path.grh = {.flow_label = came->flow_label,
-              .sgid_index = static_cast<std::uint8_t>(ours - port.gids.begin()),
+              .sgid_index = port.index_of(ours->gid),
               .hop_limit = UINT8_MAX,
               .traffic_class = came->traffic_class};
   std::ranges::copy(came->source.bytes, path.grh.dgid.raw);

@@ -75,6 +75,14 @@ Context::Context(ibv_device* device, const Port& port, EventQueue events, os::De
 
 void Context::on_async_event(ibv_event_type type) { events_.push({nullptr, type, nullptr}); }
 
+Result<> Context::check_present() const {
+  if (!is_removed_) return {};
+  return refuse(
+      EIO,
+      "{} has been unplugged; destroy what was made on it, close it and list the devices again",
+      port_.name);
+}
+
 Result<> Context::retire(bool /*is_forced*/) {
   engine().close_device(*this);
   return {};
@@ -82,11 +90,16 @@ Result<> Context::retire(bool /*is_forced*/) {
 
 VERBENA_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
   if (num_devices != nullptr) *num_devices = 0;
+  const Result<> started = run_verb(start_engine);  // First, since it knows the fault rules.
   return pointer_verb("ibv_get_device_list", [&]() -> Result<ibv_device**> {
-    VERBENA_CHECK(start_engine());
+    if (!started) return tl::unexpected{started.error()};
+    const std::vector<bool> present = engine().find_present();
     auto* const list = new ibv_device* [devices().size() + 1] {};
-    std::ranges::transform(devices(), list, [](Device& device) { return &device; });
-    if (num_devices != nullptr) *num_devices = static_cast<int>(devices().size());
+    int count = 0;
+    for (std::size_t index = 0; index < present.size(); ++index) {
+      if (present[index]) list[count++] = &devices()[index];
+    }
+    if (num_devices != nullptr) *num_devices = count;
     return list;
   });
 }
@@ -120,6 +133,10 @@ VERBENA_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
 VERBENA_EXPORT int ibv_close_device(ibv_context* context) {
   return status_verb("ibv_close_device", [&]() -> Result<> {
     VERBENA_FIND(Context, device, context);
+    if (Sanitizer* const sanitizer = engine().sanitizer()) {
+      const Engine::Hold hold{engine()};
+      sanitizer->on_leftovers(registry().list_objects(&device), "on a device that was closed");
+    }
     registry().destroy_all(device);
     return {};
   });

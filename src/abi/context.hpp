@@ -15,9 +15,13 @@ class Context final : public Resource, public EventTarget {
 
   ibv_context* handle() { return &verbs_.context; }
   const Port& port() const { return port_; }
+  const Model& model() const { return port_.model; }
+  /// A context does not outlive the unplugging of its device, even if that is plugged in again.
+  Result<> check_present() const;
   EventQueue& events() { return events_; }
 
   void on_async_event(ibv_event_type type) override;
+  void on_removal() override { is_removed_ = true; }
   Result<> retire(bool is_forced) override;
   void after_fork_in_child() override { events_.separate_from_parent(); }
 
@@ -25,6 +29,7 @@ class Context final : public Resource, public EventTarget {
   const Port& port_;
   EventQueue events_;
   os::Descriptor command_fd_;
+  std::atomic<bool> is_removed_ = false;
   verbs_context verbs_{};
 };
 

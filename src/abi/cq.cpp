@@ -5,9 +5,10 @@
 namespace verbena::abi {
 namespace {
 
+constexpr std::uint64_t kTimestampFields =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 constexpr std::uint64_t kReadableFields =
-    std::uint64_t{IBV_WC_STANDARD_FLAGS} | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
-    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK | IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG;
+    kTimestampFields | IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG;
 
 bool has_flag(const ibv_cq_init_attr_ex& attributes, ibv_create_cq_attr_flags flag) {
   return (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 &&
@@ -18,12 +19,15 @@ Result<ibv_cq_ex*> create(ibv_context* context, const ibv_cq_init_attr_ex* attri
   VERBENA_FIND(Context, device, context);
   VERBENA_CHECK(not_null(attributes));
   const std::uint32_t mask = attributes->comp_mask;
-  VERBENA_CHECK(check_range("cqe", static_cast<int>(attributes->cqe), 1, limits::kCompletions));
+  VERBENA_CHECK(
+      check_range("cqe", static_cast<int>(attributes->cqe), 1, device.model().completions));
   VERBENA_CHECK(check_range("comp_vector", static_cast<int>(attributes->comp_vector), 0,
                             limits::kCompletionVectors - 1));
   VERBENA_CHECK(check_mask("comp_mask", mask,
                            IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, EINVAL));
   VERBENA_CHECK(check_mask("wc_flags", attributes->wc_flags, kReadableFields));
+  if ((attributes->wc_flags & kTimestampFields) != 0)
+    VERBENA_CHECK(device.model().require(kTimestamps));
   if ((mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0) {
     VERBENA_CHECK(
         check_mask("flags", attributes->flags,
@@ -48,12 +52,16 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* out) {
   if (most < 0 || (most > 0 && out == nullptr)) [[unlikely]] {
     return -report("ibv_poll_cq", {EINVAL, "num_entries is negative, or wc is NULL"});
   }
+  if (const auto allowed = engine().check_call("ibv_poll_cq"); !allowed) [[unlikely]]
+    return -report("ibv_poll_cq", allowed.error());
   return static_cast<int>(
       Cq::of(cq).poll(static_cast<std::uint32_t>(most),
                       [&](const Completion& completion) { *out++ = completion.wc; }));
 }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
+  if (const auto allowed = engine().check_call("ibv_req_notify_cq"); !allowed)
+    return report("ibv_req_notify_cq", allowed.error());
   const Engine::Hold hold{engine()};
   engine().arm(Cq::of(cq).queue(), solicited_only != 0);
   return 0;
@@ -139,6 +147,15 @@ void Cq::add_extended_polling() {
   read_tm_info = [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; };
 }
 
+void Cq::tell_sanitizer() {
+  const Engine::Hold hold{engine()};
+  engine().sanitizer()->on_completion();
+}
+
+void Cq::on_overrun() {
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_overrun(queue_);
+}
+
 void Cq::on_completion_event() {
   if (channel_ == nullptr) return;
   channel_->events().push({static_cast<ibv_cq_ex*>(this), {}, &unacknowledged_completions_});
@@ -200,7 +217,7 @@ VERBENA_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_con
 VERBENA_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
   return errno_verb("ibv_resize_cq", [&]() -> Result<> {
     VERBENA_FIND(Cq, found, cq);
-    VERBENA_CHECK(check_range("cqe", cqe, 1, limits::kCompletions));
+    VERBENA_CHECK(check_range("cqe", cqe, 1, found.owner().model().completions));
     auto ring =
         CompletionQueue::make_ring(static_cast<std::uint32_t>(cqe), found.queue().storage());
     const Engine::Hold hold{engine()};

@@ -23,7 +23,7 @@ class Channel final : public Resource, public ibv_comp_channel {
 /// Every CQ is an extended one, whose structure starts as a plain one's does.
 class Cq final : public EventSource, public ibv_cq_ex {
  public:
-  static constexpr Kind kKind{"CQ", limits::kCompletionQueues};
+  static constexpr Kind kKind{"CQ", limits::kCompletionQueues, &Model::completion_queues};
 
   static Cq& of(ibv_cq_ex* cq) { return *static_cast<Cq*>(cq); }
   static Cq& of(ibv_cq* cq) { return of(reinterpret_cast<ibv_cq_ex*>(cq)); }
@@ -39,15 +39,20 @@ class Cq final : public EventSource, public ibv_cq_ex {
   template <class Take>
   std::uint32_t poll(std::uint32_t most, Take take) {
     if (queue_.is_empty()) engine().poll();
-    return queue_.poll(most, take);
+    const std::uint32_t count = queue_.poll(most, take);
+    if (count > 0 && engine().sanitizer() != nullptr) [[unlikely]]
+      tell_sanitizer();
+    return count;
   }
 
   void on_completion_event() override;
+  void on_overrun() override;
   Result<> retire(bool is_forced) override;
   void wait_for_acknowledgements() override;
   void after_fork_in_child() override;
 
  private:
+  static void tell_sanitizer();
   void add_extended_polling();
   bool take_current();
 

@@ -26,7 +26,7 @@ class Dm final : public Resource, public ibv_dm {
   }
   ~Dm() override { in_use_ -= bytes_.size(); }
 
-  bool is_within_limit() const { return in_use_ <= limits::kDeviceMemoryBytes; }
+  bool is_within_limit() const { return in_use_ <= owner().model().device_memory_bytes; }
 
   Result<MutableBytes> slice(std::uint64_t offset, std::size_t size) {
     if (!Region{.length = bytes_.size()}.contains(offset, size)) {
@@ -70,15 +70,16 @@ ibv_dm* alloc_dm(ibv_context* context, ibv_alloc_dm_attr* attributes) {
   return pointer_verb("ibv_alloc_dm", [&]() -> Result<ibv_dm*> {
     VERBENA_FIND(Context, device, context);
     VERBENA_CHECK(not_null(attributes));
+    VERBENA_CHECK(device.model().require(kDeviceMemory));
     VERBENA_CHECK(check_mask("comp_mask", attributes->comp_mask, 0, EINVAL));
     VERBENA_CHECK(check_range("length", static_cast<std::int64_t>(attributes->length), 1,
-                              limits::kDeviceMemoryBytes));
+                              device.model().device_memory_bytes));
     // Every allocation starts at offset zero, which is as aligned as can be.
     VERBENA_CHECK(check_range("log_align_req", attributes->log_align_req, 0, kMaxLogAlignment));
     auto memory = std::make_unique<Dm>(device, attributes->length);
     if (!memory->is_within_limit()) {
       return refuse(ENOMEM, "the device has {} bytes of memory in all; free some",
-                    limits::kDeviceMemoryBytes);
+                    device.model().device_memory_bytes);
     }
     return registry().add<ibv_dm>(std::move(memory), {&device});
   });

@@ -11,6 +11,7 @@ namespace {
 
 /// Never destroyed: the program's threads and ours may still be running at exit.
 std::atomic<Engine*> the_engine;
+bool is_forked = false;
 
 void before_fork() {
   engine().before_fork();
@@ -25,13 +26,23 @@ void after_fork_in_parent() {
 }
 
 void after_fork_in_child() {
+  is_forked = true;
   EventQueue::after_fork_in_child();
   Registry::instance().after_fork_in_child();
   engine().after_fork_in_child();
 }
 
 [[gnu::destructor]] void at_exit() {
-  if (Engine* const started = the_engine) started->finish();
+  Engine* const started = the_engine;
+  if (started == nullptr) return;
+  started->finish();
+  Sanitizer* const sanitizer = started->sanitizer();
+  if (sanitizer == nullptr) return;
+  const Engine::Hold hold{*started};
+  if (!is_forked) sanitizer->on_leftovers(registry().list_objects(nullptr), "at exit");
+  // Without `verbena run` there is nobody else to fail the run.
+  if (sanitizer->errors() > 0 && std::getenv(control::Tally::kVariable) == nullptr)
+    std::fflush(nullptr), _exit(EXIT_FAILURE);
 }
 
 }  // namespace
@@ -49,6 +60,13 @@ Result<> start_engine() {
 }
 
 Engine& engine() { return *the_engine.load(std::memory_order_acquire); }
+
+Engine* engine_if_started() { return the_engine.load(std::memory_order_acquire); }
+
+Result<> check_faults(std::string_view verb) {
+  Engine* const started = engine_if_started();
+  return started != nullptr ? started->check_call(verb) : Result<>{};
+}
 
 int report(std::string_view verb, const Refusal& refusal) {
   if (refusal.reason.empty()) return errno = refusal.code;

@@ -12,4 +12,6 @@ Result<> start_engine();
 /// Only after start_engine(), as anyone who holds a device or an object may assume.
 Engine& engine();
 
+Engine* engine_if_started();
+
 }  // namespace verbena::abi

@@ -14,16 +14,18 @@ namespace {
 
 constexpr unsigned kWritingAccess = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
-Result<Region> describe_region(Domain domain, void* address, std::size_t length, std::uint64_t iova,
-                               unsigned wanted_access) {
+Result<Region> describe_region(const Pd& domain, void* address, std::size_t length,
+                               std::uint64_t iova, unsigned wanted_access) {
   VERBENA_TRY(access, check_access(wanted_access));
   const bool is_on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
-  const Region region{.domain = domain,
+  if (is_on_demand) VERBENA_CHECK(domain.owner().model().require(kOnDemand));
+  const Backing pinned = engine().sanitizer() != nullptr ? Backing::checked : Backing::mapped;
+  const Region region{.domain = domain.domain(),
                       .iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova,
                       .start = reinterpret_cast<std::uintptr_t>(address),
                       .length = length,
                       .access = access,
-                      .backing = is_on_demand ? Backing::on_demand : Backing::mapped};
+                      .backing = is_on_demand ? Backing::on_demand : pinned};
   const bool is_implicit = is_on_demand && address == nullptr && length == SIZE_MAX && iova == 0;
   if (is_implicit) return region;
   if (length == 0 || length > limits::kRegionBytes || region.start + length < region.start ||
@@ -131,7 +133,7 @@ Result<unsigned> check_access(unsigned access) {
 Result<ibv_mr*> register_memory(ibv_pd* pd, void* address, std::size_t length, std::uint64_t iova,
                                 unsigned access) {
   VERBENA_FIND(Pd, domain, pd);
-  VERBENA_TRY(region, describe_region(domain.domain(), address, length, iova, access));
+  VERBENA_TRY(region, describe_region(domain, address, length, iova, access));
   return Mr::create(domain, region, address);
 }
 
@@ -148,11 +150,13 @@ Mr::Mr(Pd& domain, const Region& region, void* address, bool is_host_memory)
       is_host_memory_{is_host_memory} {
   const Engine::Hold hold{engine()};
   lkey = rkey = key_ = engine().memory().keys.add_region(region);
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_register(key_, region);
 }
 
 Result<> Mr::retire(bool is_forced) {
   const Engine::Hold hold{engine()};
   if (!is_forced) VERBENA_CHECK(engine().memory().keys.check_unbound(key_));
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_deregister(key_);
   engine().memory().keys.remove(key_);
   return {};
 }
@@ -170,9 +174,11 @@ Result<> Mr::reregister(unsigned changes, ibv_pd* new_pd, void* address, std::si
   VERBENA_CHECK(keys.check_unbound(key_));
   const Region& before = keys.region(key_);
   VERBENA_TRY(
-      after, describe_region(domain->domain(), moves ? address : addr, moves ? size : length,
+      after, describe_region(*domain, moves ? address : addr, moves ? size : length,
                              moves ? reinterpret_cast<std::uintptr_t>(address) : before.iova,
                              (changes & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? access : before.access));
+  if (Sanitizer* const sanitizer = engine().sanitizer())
+    sanitizer->on_deregister(key_), sanitizer->on_register(key_, after);
   keys.replace_region(key_, after);
   registry().replace_use(*this, *domain_, *domain);
   pd = domain_ = domain;

@@ -6,7 +6,7 @@ namespace verbena::abi {
 
 class Mr final : public Resource, public ibv_mr {
  public:
-  static constexpr Kind kKind{"MR", limits::kRegions};
+  static constexpr Kind kKind{"MR", limits::kRegions, &Model::regions};
 
   /// Gives a checked region its key. `holder` is what else must outlive it, if anything.
   static Result<ibv_mr*> create(Pd& domain, const Region& region, void* address,

@@ -26,7 +26,7 @@ class ProgramAllocator final : public std::pmr::memory_resource {
 /// A protection domain, or a parent domain that stands for one.
 class Pd final : public Resource, public ibv_pd {
  public:
-  static constexpr Kind kKind{"PD", limits::kDomains};
+  static constexpr Kind kKind{"PD", limits::kDomains, &Model::domains};
 
   explicit Pd(Context& device);
   Pd(const Pd& inner, const ibv_parent_domain_init_attr& attributes);

@@ -28,6 +28,12 @@ Result<QueuePair*> postable(const Qp& handle) {
   return qp;
 }
 
+Result<> noted(Result<> posted, const ReceiveQueue* queue, const ibv_recv_wr& request) {
+  if (engine().sanitizer() != nullptr && posted) [[unlikely]]
+    engine().sanitizer()->on_post(*queue, request);
+  return posted;
+}
+
 int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** bad) {
   Result<> result = post_sends(Qp::of(qp), request, Posting::list);
   return finish("ibv_post_send", Qp::of(qp), std::move(result), request, bad);
@@ -45,10 +51,12 @@ int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
 
 int post_recv(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
   Result<> result = [&]() -> Result<> {
+    VERBENA_CHECK(engine().check_call("ibv_post_recv"));
     const Engine::Hold hold{engine()};
     VERBENA_TRY(qp, postable(Qp::of(handle)));
-    Result<> posted =
-        post_each(request, [&](const ibv_recv_wr& each) { return qp->post_receive(each); });
+    Result<> posted = post_each(request, [&](const ibv_recv_wr& each) {
+      return noted(qp->post_receive(each), qp->inbox(0).queue, each);
+    });
     if (qp->state() == IBV_QPS_ERR) qp->settle();
     return posted;
   }();
@@ -57,9 +65,12 @@ int post_recv(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
 
 int post_srq_recv(ibv_srq* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
   Srq& srq = *static_cast<Srq*>(handle);
-  Result<> result = [&] {
+  Result<> result = [&]() -> Result<> {
+    VERBENA_CHECK(engine().check_call("ibv_post_srq_recv"));
     const Engine::Hold hold{engine()};
-    return post_each(request, [&](const ibv_recv_wr& each) { return srq.queue().post(each); });
+    return post_each(request, [&](const ibv_recv_wr& each) {
+      return noted(srq.queue().post(each), &srq.queue(), each);
+    });
   }();
   return finish("ibv_post_srq_recv", srq, std::move(result), request, bad);
 }
@@ -67,6 +78,7 @@ int post_srq_recv(ibv_srq* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
 }  // namespace
 
 Result<> post_sends(Qp& handle, ibv_send_wr*& request, Posting posting) {
+  VERBENA_CHECK(engine().check_call("ibv_post_send"));
   const Engine::Hold hold{engine()};
   VERBENA_TRY(qp, postable(handle));
   const std::uint64_t before = qp->sends.tail();
@@ -79,6 +91,7 @@ Result<> post_sends(Qp& handle, ibv_send_wr*& request, Posting posting) {
   });
   if (!result && posting == Posting::all_or_none)
     qp->sends.unpost(static_cast<std::uint32_t>(qp->sends.tail() - before));
+  engine().note_posted(*qp, before);
   engine().transmit(*qp);
   return result;
 }

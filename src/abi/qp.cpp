@@ -22,8 +22,7 @@ bool has(const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_mask field) {
 
 Result<> check_kind(const Port& port, const ibv_qp_init_attr_ex& wanted) {
   const auto type = number_in<int>(wanted.qp_type);
-  if (port.is_iwarp() && type != IBV_QPT_RC)
-    return refuse(EOPNOTSUPP, "iWARP has only RC QPs; use one, or leave out --link iwarp");
+  VERBENA_CHECK(port.model.require(features_of_type(type)));
   if (type != IBV_QPT_RC && type != IBV_QPT_UC && type != IBV_QPT_UD && type != IBV_QPT_XRC_SEND &&
       type != IBV_QPT_XRC_RECV) {
     return refuse(type == IBV_QPT_RAW_PACKET || type == IBV_QPT_DRIVER ? EOPNOTSUPP : EINVAL,
@@ -35,6 +34,7 @@ Result<> check_kind(const Port& port, const ibv_qp_init_attr_ex& wanted) {
   if (has(wanted, IBV_QP_INIT_ATTR_CREATE_FLAGS))
     VERBENA_CHECK(check_mask("create_flags", wanted.create_flags, 0));
   if (has(wanted, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
+    VERBENA_CHECK(port.model.require(kBatches));
     VERBENA_CHECK(check_mask("send_ops_flags", wanted.send_ops_flags,
                              WorkBatch::operations_of(port, wanted.qp_type)));
   }
@@ -69,25 +69,26 @@ Result<Ingredients> find_ingredients(const Context& device, const ibv_qp_init_at
 
 /// No query gives the limit, so programs find it by asking for more and more until they are
 /// refused. That refusal is the answer they were after, and gets no explanation.
-Result<> check_inline_size(std::uint32_t size) {
+Result<> check_inline_size(std::uint32_t size, std::uint32_t most) {
   constexpr unsigned kStepsOfASearch = 4;
   static thread_local std::uint32_t last_granted = 0;
   static thread_local unsigned rises = 0;
-  if (size > limits::kInlineBytes && rises >= kStepsOfASearch) return refuse(EINVAL, "");
-  VERBENA_CHECK(check_range("max_inline_data", size, 0, limits::kInlineBytes));
+  if (size > most && rises >= kStepsOfASearch) return refuse(EINVAL, "");
+  VERBENA_CHECK(check_range("max_inline_data", size, 0, most));
   rises = size > std::exchange(last_granted, size) ? rises + 1 : 0;
   return {};
 }
 
-Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts) {
+Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts,
+                                  const Model& model) {
   if (parts.send_cq == nullptr) return ibv_qp_cap{};
   if (parts.receive_cq == nullptr || parts.srq != nullptr)
     capacity.max_recv_wr = capacity.max_recv_sge = 0;
-  VERBENA_CHECK(check_range("max_send_wr", capacity.max_send_wr, 0, limits::kWorkRequests));
-  VERBENA_CHECK(check_range("max_recv_wr", capacity.max_recv_wr, 0, limits::kWorkRequests));
-  VERBENA_CHECK(check_range("max_send_sge", capacity.max_send_sge, 0, limits::kSges));
-  VERBENA_CHECK(check_range("max_recv_sge", capacity.max_recv_sge, 0, limits::kSges));
-  VERBENA_CHECK(check_inline_size(capacity.max_inline_data));
+  VERBENA_CHECK(check_range("max_send_wr", capacity.max_send_wr, 0, model.work_requests));
+  VERBENA_CHECK(check_range("max_recv_wr", capacity.max_recv_wr, 0, model.work_requests));
+  VERBENA_CHECK(check_range("max_send_sge", capacity.max_send_sge, 0, model.sges));
+  VERBENA_CHECK(check_range("max_recv_sge", capacity.max_recv_sge, 0, model.sges));
+  VERBENA_CHECK(check_inline_size(capacity.max_inline_data, model.inline_bytes));
   // No card has a request without room for one buffer.
   if (capacity.max_send_wr > 0) capacity.max_send_sge = std::max(capacity.max_send_sge, 1U);
   if (capacity.max_recv_wr > 0) capacity.max_recv_sge = std::max(capacity.max_recv_sge, 1U);
@@ -129,7 +130,7 @@ Result<ibv_qp*> create(ibv_context* context, ibv_qp_init_attr_ex& wanted) {
   VERBENA_FIND(Context, device, context);
   VERBENA_CHECK(check_kind(device.port(), wanted));
   VERBENA_TRY(parts, find_ingredients(device, wanted));
-  VERBENA_TRY(capacity, grant_capacity(wanted.cap, parts));
+  VERBENA_TRY(capacity, grant_capacity(wanted.cap, parts, device.model()));
   wanted.cap = capacity;
   VERBENA_CHECK(engine().ensure_attached(device.port()));
 
@@ -219,6 +220,7 @@ int modify_rate_limit(ibv_qp* qp, ibv_qp_rate_limit_attr* wanted) {
   return qp_verb("ibv_modify_qp_rate_limit", qp, [&](Qp& /*handle*/, QueuePair& pair) -> Result<> {
     VERBENA_CHECK(not_null(wanted));
     VERBENA_CHECK(check_mask("comp_mask", wanted->comp_mask, 0, EINVAL));
+    VERBENA_CHECK(pair.port.model.require(kRateLimit));
     if (pair.state() != IBV_QPS_RTS)
       return refuse(EINVAL, "it is in {}; move it to RTS first", name(pair.state()));
     return engine().modify(pair, {.rate_limit = wanted->rate_limit}, IBV_QP_RATE_LIMIT);
@@ -296,8 +298,11 @@ VERBENA_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr)
 }
 
 VERBENA_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  return qp_verb("ibv_modify_qp", qp, [&](Qp& /*handle*/, QueuePair& pair) -> Result<> {
+  return qp_verb("ibv_modify_qp", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
     VERBENA_CHECK(not_null(attr));
+    // Stopping it is part of tidying up.
+    if ((attr_mask & IBV_QP_STATE) == 0 || attr->qp_state != IBV_QPS_ERR)
+      VERBENA_CHECK(handle.owner().check_present());
     VERBENA_CHECK(engine().modify(pair, *attr, static_cast<unsigned>(attr_mask)));
     if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
     return {};

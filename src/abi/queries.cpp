@@ -14,83 +14,89 @@ constexpr std::uint8_t kPhysicalDisabled = 3;
 constexpr std::uint8_t kAckDelay = 14;  // 67 ms, in the units of a QP's timeout.
 constexpr std::uint64_t kClockKilohertz = 1'000'000;
 
-constexpr unsigned kCapabilities = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
-                                   IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SRQ_RESIZE |
-                                   IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_MGT_EXTENSIONS |
-                                   IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-constexpr unsigned kInfinibandCapabilities = IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR |
-                                             IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_RC_RNR_NAK_GEN |
-                                             IBV_DEVICE_XRC;
+/// A number that is zero on a device that lacks a feature.
+template <class Number = int>
+Number if_it_has(const Port& port, unsigned features, std::uint64_t value) {
+  return port.model.has(features) ? static_cast<Number>(value) : 0;
+}
 
-void narrow_to_iwarp(ibv_device_attr_ex& attributes) {
-  ibv_device_attr& basic = attributes.orig_attr;
-  attributes.device_cap_flags_ex = basic.device_cap_flags = kCapabilities;
-  basic.max_sge_rd = 1;
-  basic.atomic_cap = IBV_ATOMIC_NONE;
-  basic.max_mcast_grp = basic.max_mcast_qp_attach = basic.max_total_mcast_qp_attach = basic.max_ah =
-      0;
-  auto& on_demand = attributes.odp_caps.per_transport_caps;
-  on_demand = {.rc_odp_caps = on_demand.rc_odp_caps & ~unsigned{IBV_ODP_SUPPORT_ATOMIC}};
-  attributes.xrc_odp_caps = 0;
-  attributes.packet_pacing_caps = {};
+unsigned capabilities(const Port& port) {
+  constexpr unsigned kAlways = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_SYS_IMAGE_GUID |
+                               IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_MEM_WINDOW |
+                               IBV_DEVICE_MEM_MGT_EXTENSIONS | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+  constexpr unsigned kOfInfiniband = IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR |
+                                     IBV_DEVICE_AUTO_PATH_MIG | IBV_DEVICE_RC_RNR_NAK_GEN;
+  return kAlways | (port.is_iwarp() ? 0 : kOfInfiniband) |
+         if_it_has<unsigned>(port, kXrc, IBV_DEVICE_XRC) |
+         if_it_has<unsigned>(port, kSrqResize, IBV_DEVICE_SRQ_RESIZE);
 }
 
 ibv_device_attr device_attributes(const Port& port) {
   using namespace limits;
-  ibv_device_attr attributes{.node_guid = big_endian(port.guid),
-                             .sys_image_guid = big_endian(port.guid),
-                             .max_mr_size = kRegionBytes,
-                             .page_size_cap = -static_cast<std::uint64_t>(getpagesize()),
-                             .vendor_id = identity::kVendor,
-                             .vendor_part_id = identity::kPart,
-                             .max_qp = kQueuePairs,
-                             .max_qp_wr = kWorkRequests,
-                             .device_cap_flags = kCapabilities | kInfinibandCapabilities,
-                             .max_sge = kSges,
-                             .max_sge_rd = kSges,
-                             .max_cq = kCompletionQueues,
-                             .max_cqe = kCompletions,
-                             .max_mr = kRegions,
-                             .max_pd = kDomains,
-                             .max_qp_rd_atom = kReadDepth,
-                             .max_res_rd_atom = kReadDepth * kQueuePairs,
-                             .max_qp_init_rd_atom = kReadDepth,
-                             .atomic_cap = IBV_ATOMIC_GLOB,
-                             .max_mw = kWindows,
-                             .max_mcast_grp = kMulticastGroups,
-                             .max_mcast_qp_attach = kQueuePairsInGroup,
-                             .max_total_mcast_qp_attach = kMulticastGroups * kQueuePairsInGroup,
-                             .max_ah = kAddressHandles,
-                             .max_srq = kSharedReceiveQueues,
-                             .max_srq_wr = kWorkRequests,
-                             .max_srq_sge = kSges,
-                             .max_pkeys = static_cast<std::uint16_t>(port.pkeys.size()),
-                             .local_ca_ack_delay = kAckDelay,
-                             .phys_port_cnt = 1};
+  const Model& model = port.model;
+  const auto number = [](std::uint32_t value) { return static_cast<int>(value); };
+  ibv_device_attr attributes{
+      .node_guid = big_endian(port.guid),
+      .sys_image_guid = big_endian(port.guid),
+      .max_mr_size = kRegionBytes,
+      .page_size_cap = -static_cast<std::uint64_t>(getpagesize()),
+      .vendor_id = identity::kVendor,
+      .vendor_part_id = identity::kPart,
+      .max_qp = kQueuePairs,
+      .max_qp_wr = number(model.work_requests),
+      .device_cap_flags = capabilities(port),
+      .max_sge = number(model.sges),
+      .max_sge_rd = number(model.read_sges),
+      .max_cq = number(model.completion_queues),
+      .max_cqe = number(model.completions),
+      .max_mr = number(model.regions),
+      .max_pd = number(model.domains),
+      .max_qp_rd_atom = number(model.responder_depth),
+      .max_res_rd_atom = number(model.responder_depth * kQueuePairs),
+      .max_qp_init_rd_atom = number(model.initiator_depth),
+      .atomic_cap = !model.has(kAtomics)         ? IBV_ATOMIC_NONE
+                    : model.name == Model{}.name ? IBV_ATOMIC_GLOB
+                                                 : IBV_ATOMIC_HCA,
+      .max_mw = kWindows,
+      .max_mcast_grp = if_it_has(port, kUd, kMulticastGroups),
+      .max_mcast_qp_attach = if_it_has(port, kUd, kQueuePairsInGroup),
+      .max_total_mcast_qp_attach = if_it_has(port, kUd, kMulticastGroups * kQueuePairsInGroup),
+      .max_ah = if_it_has(port, kUd, model.address_handles),
+      .max_srq = if_it_has(port, kSrq, kSharedReceiveQueues),
+      .max_srq_wr = if_it_has(port, kSrq, model.srq_requests),
+      .max_srq_sge = if_it_has(port, kSrq, model.srq_sges),
+      .max_pkeys = static_cast<std::uint16_t>(port.pkeys.size()),
+      .local_ca_ack_delay = kAckDelay,
+      .phys_port_cnt = 1};
   std::string_view{identity::kVersion}.copy(attributes.fw_ver, sizeof attributes.fw_ver - 1);
   return attributes;
 }
 
 ibv_device_attr_ex extended_attributes(const Port& port) {
-  constexpr std::uint32_t kDatagram =
+  using std::uint32_t, std::uint64_t;
+  constexpr uint32_t kDatagram =
       IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
-  constexpr std::uint32_t kConnected = kDatagram | IBV_ODP_SUPPORT_WRITE;
-  constexpr std::uint32_t kReliable = kConnected | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-  ibv_device_attr_ex attributes{
+  constexpr uint32_t kConnected = kDatagram | IBV_ODP_SUPPORT_WRITE;
+  constexpr uint32_t kSenders =
+      1U << IBV_QPT_RC | 1U << IBV_QPT_UC | 1U << IBV_QPT_UD | 1U << IBV_QPT_XRC_SEND;
+  const uint32_t reliable = kConnected | IBV_ODP_SUPPORT_READ |
+                            if_it_has<uint32_t>(port, kAtomics, IBV_ODP_SUPPORT_ATOMIC);
+  return {
       .orig_attr = device_attributes(port),
-      .odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT, {kReliable, kConnected, kDatagram}},
-      .completion_timestamp_mask = INT64_MAX,
-      .hca_core_clock = kClockKilohertz,
-      .device_cap_flags_ex = kCapabilities | kInfinibandCapabilities,
-      .packet_pacing_caps = {1, limits::kKilobitsPerSecond,
-                             1U << IBV_QPT_RC | 1U << IBV_QPT_UC | 1U << IBV_QPT_UD |
-                                 1U << IBV_QPT_XRC_SEND},
+      .odp_caps = {if_it_has<uint64_t>(port, kOnDemand, IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT),
+                   {if_it_has<uint32_t>(port, kOnDemand, reliable),
+                    if_it_has<uint32_t>(port, kOnDemand | kUc, kConnected),
+                    if_it_has<uint32_t>(port, kOnDemand | kUd, kDatagram)}},
+      .completion_timestamp_mask = if_it_has<uint64_t>(port, kTimestamps, INT64_MAX),
+      .hca_core_clock = if_it_has<uint64_t>(port, kTimestamps, kClockKilohertz),
+      .device_cap_flags_ex = capabilities(port),
+      .packet_pacing_caps = port.model.has(kRateLimit)
+                                ? ibv_packet_pacing_caps{1, limits::kKilobitsPerSecond, kSenders}
+                                : ibv_packet_pacing_caps{},
       .cq_mod_caps = {UINT16_MAX, UINT16_MAX},
-      .max_dm_size = limits::kDeviceMemoryBytes,
-      .xrc_odp_caps = kReliable,
+      .max_dm_size = if_it_has<uint64_t>(port, kDeviceMemory, port.model.device_memory_bytes),
+      .xrc_odp_caps = if_it_has<uint32_t>(port, kOnDemand | kXrc, reliable),
       .phys_port_cnt_ex = 1};
-  if (port.is_iwarp()) narrow_to_iwarp(attributes);
-  return attributes;
 }
 
 ibv_port_attr port_attributes(const Port& port) {
@@ -104,7 +110,7 @@ ibv_port_attr port_attributes(const Port& port) {
       .active_mtu = port.mtu,
       .gid_tbl_len = identity::gid_table_size(port),
       .port_cap_flags = identity::port_capabilities(port.kind),
-      .max_msg_sz = limits::kMessageBytes,
+      .max_msg_sz = port.model.message_bytes,
       .bad_pkey_cntr = static_cast<std::uint32_t>(counters[Counter::dropped_bad_pkey]),
       .qkey_viol_cntr = static_cast<std::uint32_t>(counters[Counter::dropped_bad_qkey]),
       .pkey_tbl_len = static_cast<std::uint16_t>(port.pkeys.size()),
@@ -129,6 +135,7 @@ void fill_sized(void* out, std::size_t size, const T& value) {
 
 Result<const Port*> find_port(ibv_context* context, std::uint32_t number, const void* out) {
   VERBENA_FIND(Context, device, context);
+  VERBENA_CHECK(device.check_present());
   VERBENA_CHECK(check_port_number(number));
   VERBENA_CHECK(not_null(out));
   return &device.port();
@@ -139,11 +146,12 @@ std::vector<ibv_gid_entry> gid_entries(const Port& port) {
   const Engine::Hold hold{engine()};
   std::vector<ibv_gid_entry> entries;
   for (std::uint32_t index = 0; const GidEntry& slot : port.shown_gids()) {
-    ibv_gid_entry entry{
-        .gid_index = index++,
-        .port_num = Port::kNumber,
-        .gid_type = port.kind == LinkKind::roce ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
-        .ndev_ifindex = slot.interface_index};
+    ibv_gid_entry entry{.gid_index = index++,
+                        .port_num = Port::kNumber,
+                        .gid_type = port.kind != LinkKind::roce ? IBV_GID_TYPE_IB
+                                    : slot.is_roce_v1           ? IBV_GID_TYPE_ROCE_V1
+                                                                : IBV_GID_TYPE_ROCE_V2,
+                        .ndev_ifindex = slot.interface_index};
     std::ranges::copy(slot.gid.bytes, entry.gid.raw);
     if (!slot.gid.is_zero()) entries.push_back(entry);
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "abi/context.hpp"
+
 namespace verbena::abi {
 
 Resource::Resource(Context& owner, const Kind& kind) : owner_{owner}, kind_{kind} {
@@ -28,11 +30,17 @@ Result<> Registry::insert(const void* handle, std::unique_ptr<Resource> resource
   std::unique_lock lock{mutex_};
   const Kind& kind = resource->kind();
   std::uint32_t& live = census_[&kind].live;
-  if (live == kind.limit) {
+  const Context& device = resource->owner();
+  const std::uint32_t limit =
+      kind.model_limit != nullptr ? device.port().model.*kind.model_limit : kind.limit;
+  Result<> allowed = device.check_present();
+  if (live >= limit)
+    allowed =
+        refuse(ENOMEM, "the process has its limit of {}; destroy some", counted(limit, kind.name));
+  if (!allowed) {
     lock.unlock();
     resource->retire(true);
-    return refuse(ENOMEM, "the process has its limit of {}; destroy some",
-                  counted(kind.limit, kind.name));
+    return allowed;
   }
   ++live;
   for (Resource* used : uses) {
@@ -88,6 +96,19 @@ void Registry::erase(const void* handle) {
   resource.reset();  // This may call the allocator of a parent domain that it uses.
   lock.lock();
   for (Resource* used : uses) --used->users_;
+}
+
+std::string Registry::list_objects(const Context* context) {
+  const std::scoped_lock lock{mutex_};
+  std::map<std::string_view, std::uint64_t> counts;
+  for (const auto& [handle, resource] : resources_) {
+    if (&resource->kind() != &Context::kKind &&
+        (context == nullptr || &resource->owner() == context))
+      ++counts[resource->kind().name];
+  }
+  std::string list;
+  for (const auto& [name, count] : counts) append_listed(list, counted(count, name));
+  return list;
 }
 
 void Registry::destroy_all(const Context& context) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "abi/verb.hpp"
+#include "verbs/model.hpp"
 
 namespace verbena::abi {
 
@@ -15,6 +16,7 @@ class Context;
 struct Kind {
   std::string_view name;
   std::uint32_t limit;
+  std::uint32_t Model::*model_limit = nullptr;  ///< For a limit that is lower on some cards.
 };
 
 /// An object that a program has created. The Registry owns it, and guards the members here.
@@ -95,6 +97,8 @@ class Registry {
   Result<> destroy(const void* handle) {
     return destroy(handle, T::kKind);
   }
+  /// "1 PD, 2 MRs": what lives in a context or, for null, in any.
+  std::string list_objects(const Context* context);
   /// Destroys a context and all that is left in it, users before what they use.
   void destroy_all(const Context& context);
 

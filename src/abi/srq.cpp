@@ -16,8 +16,10 @@ Result<ibv_srq*> create(ibv_srq_init_attr_ex& attributes) {
     return refuse(EOPNOTSUPP, "SRQs are basic or XRC; the device matches no tags");
   VERBENA_CHECK(check_mask("comp_mask", mask, IBV_SRQ_INIT_ATTR_TM - 1));
   VERBENA_FIND(Pd, domain, given(IBV_SRQ_INIT_ATTR_PD, &attributes.pd));
-  VERBENA_CHECK(check_range("max_wr", attributes.attr.max_wr, 1, limits::kWorkRequests));
-  VERBENA_CHECK(check_range("max_sge", attributes.attr.max_sge, 0, limits::kSges));
+  const Model& model = domain.owner().model();
+  VERBENA_CHECK(model.require(kSrq));
+  VERBENA_CHECK(check_range("max_wr", attributes.attr.max_wr, 1, model.srq_requests));
+  VERBENA_CHECK(check_range("max_sge", attributes.attr.max_sge, 0, model.srq_sges));
 
   const bool is_xrc = type == IBV_SRQT_XRC;
   VERBENA_TRY(xrcd, registry().find_optional<Xrcd>(
@@ -78,7 +80,8 @@ Result<> Srq::modify(const ibv_srq_attr& attributes, unsigned mask) {
   VERBENA_CHECK(check_mask("the mask", mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, EINVAL));
   std::optional<ReceiveQueue::Ring> ring;
   if ((mask & IBV_SRQ_MAX_WR) != 0) {
-    VERBENA_CHECK(check_range("max_wr", attributes.max_wr, 1, limits::kWorkRequests));
+    VERBENA_CHECK(owner().model().require(kSrqResize));
+    VERBENA_CHECK(check_range("max_wr", attributes.max_wr, 1, owner().model().srq_requests));
     ring.emplace(attributes.max_wr, queue_.max_sge(), storage_);
   }
   const Engine::Hold hold{engine()};
@@ -95,6 +98,7 @@ Result<> Srq::retire(bool /*is_forced*/) {
     xrcd_->domain().inboxes.erase(number_);
     cq_->queue().purge(queue_.occupancy());
   }
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_destroy(queue_);
   forget_async_events();
   return {};
 }

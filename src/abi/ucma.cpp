@@ -92,6 +92,7 @@ Result<> start(Session& fresh) {
 Result<int> create_channel(int flags) {
   VERBENA_CHECK(
       start_engine());  // First, so that fork takes the session's lock before the engine's.
+  VERBENA_CHECK(check_faults("rdma_create_event_channel"));
   Session& ours = session();
   const std::scoped_lock lock{ours.mutex};
   if (!ours.daemon || ours.daemon->is_lost()) VERBENA_CHECK(start(ours));
@@ -149,6 +150,10 @@ class Command {
     VERBENA_TRY(answer, ours.daemon->run_command(channel,
                                                  Bytes{bytes_}.first(sizeof header_ + header_.in)));
     const control::Reply& reply = answer.reply;
+    if (reply.messages_lost > 0) {
+      const Engine::Hold hold{engine()};
+      engine().count(Counter::fault_drops, reply.messages_lost);
+    }
     if (reply.is_channel_dry) take_signal(fd);
     if (reply.is_old_channel_dry) take_signal(old_fd);
     if (reply.error != 0) return refuse(reply.error, "{}", reply.text.view());
@@ -236,6 +241,8 @@ ssize_t write_command(int fd, const void* command, std::size_t size) {
   if (size < sizeof header + header.in || header.in > Command::kMaxBody) {
     return report("writing to an event channel", {EINVAL, "it is not a whole command"}), -1;
   }
+  if (const auto allowed = check_faults(caller_of(header.cmd)); !allowed)
+    return report(caller_of(header.cmd), allowed.error()), -1;
   const bool waits = header.cmd == RDMA_USER_CM_CMD_GET_EVENT;
   while (true) {
     char signal = 0;

@@ -17,6 +17,9 @@ namespace verbena::abi {
 /// One with no reason is an answer that the caller expects, and gets no line.
 [[gnu::cold]] int report(std::string_view verb, const Refusal& refusal);
 
+/// Fails if a fault rule says that this call is to.
+Result<> check_faults(std::string_view verb);
+
 /// Runs the body of a verb that is not on the data path.
 template <class Body>
 auto run_verb(Body&& body) -> decltype(body()) {
@@ -31,7 +34,7 @@ auto run_verb(Body&& body) -> decltype(body()) {
 /// For verbs that return an errno value.
 template <class Body>
 int errno_verb(std::string_view verb, Body&& body) {
-  const Result<> result = run_verb(body);
+  const Result<> result = run_verb([&] { return check_faults(verb).and_then(body); });
   return result ? 0 : report(verb, result.error());
 }
 
@@ -44,7 +47,7 @@ int status_verb(std::string_view verb, Body&& body) {
 /// For verbs that return NULL and set errno.
 template <class Body>
 auto pointer_verb(std::string_view verb, Body&& body) -> typename decltype(body())::value_type {
-  const auto result = run_verb(body);
+  const auto result = run_verb([&] { return check_faults(verb).and_then(body); });
   if (result) return *result;
   report(verb, result.error());
   return nullptr;

@@ -19,7 +19,8 @@ static_assert(flag_of(IBV_WR_SEND_WITH_INV) == IBV_QP_EX_WITH_SEND_WITH_INV);
 std::uint64_t WorkBatch::operations_of(const Port& port, ibv_qp_type type) {
   std::uint64_t flags = 0;
   for (unsigned opcode = 0; opcode < kRequestTraits.size(); ++opcode) {
-    if (port.is_iwarp() ? is_in_iwarp(opcode) : offers(type, opcode)) flags |= flag_of(opcode);
+    if (offers(type, opcode) && port.model.has(features_of_opcode(opcode)))
+      flags |= flag_of(opcode);
   }
   return flags;
 }

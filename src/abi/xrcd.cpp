@@ -43,7 +43,7 @@ Result<std::shared_ptr<XrcDomain>> open_named(const Port& port, int fd, int flag
 ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* attributes) {
   return pointer_verb("ibv_open_xrcd", [&]() -> Result<ibv_xrcd*> {
     VERBENA_FIND(Context, device, context);
-    if (device.port().is_iwarp()) return refuse(EOPNOTSUPP, "iWARP has no XRC; use RC");
+    VERBENA_CHECK(device.model().require(kXrc));
     VERBENA_CHECK(not_null(attributes));
     constexpr unsigned kNeeded = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
     VERBENA_CHECK(check_mask("comp_mask", attributes->comp_mask, kNeeded));

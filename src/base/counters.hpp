@@ -48,7 +48,16 @@ namespace verbena {
   X(dropped_ring_full)      \
   X(dropped_no_peer)        \
   X(dropped_port_down)      \
-  X(dropped_send_error)
+  X(dropped_send_error)     \
+  X(fault_drops)            \
+  X(fault_duplicates)       \
+  X(fault_reorders)         \
+  X(fault_corruptions)      \
+  X(fault_ecn_marks)        \
+  X(fault_delays)           \
+  X(fault_errors)           \
+  X(strict_errors)          \
+  X(strict_warnings)
 
 #define VERBENA_ENUMERATOR(name) name,
 #define VERBENA_NAME(name) std::string_view{#name},

@@ -10,4 +10,11 @@ std::string to_string(const Gid& gid) {
   return inet_ntop(AF_INET6, gid.bytes.data(), written.data(), written.size());
 }
 
+std::optional<Gid> parse_address(const std::string& written) {
+  Gid gid = Gid::from_ipv4(0);
+  if (inet_pton(AF_INET, written.c_str(), &gid.bytes[12]) == 1) return gid;
+  if (inet_pton(AF_INET6, written.c_str(), gid.bytes.data()) == 1) return gid;
+  return std::nullopt;
+}
+
 }  // namespace verbena

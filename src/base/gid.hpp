@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <compare>
+#include <optional>
 #include <string>
 
 #include "base/bytes.hpp"
@@ -46,5 +47,6 @@ struct Gid {
 
 /// As people write addresses: 192.0.2.1 or fe80::1.
 std::string to_string(const Gid& gid);
+std::optional<Gid> parse_address(const std::string& written);
 
 }  // namespace verbena

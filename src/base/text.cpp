@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
+
 namespace verbena {
 
 std::string vtext(fmt::string_view format, fmt::format_args arguments) {
@@ -38,6 +40,14 @@ std::string alternatives(std::span<const std::string_view> names) {
   for (const std::string_view& name : names)
     append_listed(list, name, &name == &names.back() ? " or " : ", ");
   return list;
+}
+
+std::optional<std::uint64_t> parse_number(std::string_view word) {
+  const bool is_hex = word.starts_with("0x") || word.starts_with("0X");
+  std::uint64_t number = 0;
+  const auto [end, error] =
+      std::from_chars(word.begin() + (is_hex ? 2 : 0), word.end(), number, is_hex ? 16 : 10);
+  return error == std::errc{} && end == word.end() ? std::optional{number} : std::nullopt;
 }
 
 }  // namespace verbena

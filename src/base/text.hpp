@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,5 +36,8 @@ std::string_view trimmed(std::string_view value);
 std::string lower_case(std::string_view value);
 /// The items of a list, trimmed, without the empty ones.
 std::vector<std::string> split_list(std::string_view list, std::string_view separators = ",");
+
+/// A decimal number, or a hexadecimal one after 0x.
+std::optional<std::uint64_t> parse_number(std::string_view word);
 
 }  // namespace verbena

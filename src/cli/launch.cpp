@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "capture/file.hpp"
 #include "cli/traffic.hpp"
 #include "config/installation.hpp"
 #include "config/ports.hpp"
@@ -26,17 +27,21 @@ std::string with_item(const char* variable, std::string_view item) {
   return list;
 }
 
+/// A run inside another adds to the capture that it has inherited.
+Result<> start_capture(Settings& settings) {
+  const bool is_inherited = std::getenv("LD_PRELOAD") != nullptr &&
+                            Settings::environment()["VERBENA_CAPTURE"] == settings.capture;
+  settings.capture = std::filesystem::absolute(settings.capture);
+  return is_inherited ? Result<>{} : capture::start_file(settings.capture);
+}
+
 /// An empty value stands for "unset".
-Result<Settings::Variables> environment_for(const Settings& settings) {
+Result<Settings::Variables> environment_for(Settings settings) {
   VERBENA_CHECK(
       describe_ports(settings));  // So that a mistake is reported before the program starts.
-  const std::string library = library_path();
-  if (access(library.c_str(), R_OK) != 0) return os::failed_to(text("read {}", library));
-  if (library.find_first_of(" :") != std::string::npos) {
-    return refuse(EINVAL,
-                  "LD_PRELOAD cannot name \"{}\"; move Verbena to a path without spaces or colons",
-                  library);
-  }
+  VERBENA_TRY(library, preloadable_library());
+  if (!settings.capture.empty()) VERBENA_CHECK(start_capture(settings));
+
   Settings::Variables variables = settings.to_variables();
   variables["LD_PRELOAD"] = with_item("LD_PRELOAD", library);
   // AddressSanitizer otherwise refuses to start behind a preloaded library.
@@ -97,18 +102,19 @@ void die_by(int signal) {
   raise(signal);
 }
 
-Result<int> run_expecting_traffic(const std::vector<std::string>& program) {
+Result<int> run_and_judge(const Settings& settings, const std::vector<std::string>& program) {
   int status = 0;
-  bool had_traffic = false;
+  bool has_passed = true;
   {
     VERBENA_TRY(traffic, TrafficCount::start());
     VERBENA_TRY(ended, supervise(program));
     status = ended;
-    had_traffic = traffic->report();
+    if (settings.expect_traffic && !traffic->report()) has_passed = false;
+    if (settings.strict && !traffic->report_misuse()) has_passed = false;
   }
   if (WIFSIGNALED(status)) die_by(WTERMSIG(status));
   if (WEXITSTATUS(status) != 0) return WEXITSTATUS(status);
-  return had_traffic ? EXIT_SUCCESS : EXIT_FAILURE;
+  return has_passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 std::string shell_quoted(std::string_view value) {
@@ -127,7 +133,8 @@ Result<int> launch(const Settings& settings, const std::vector<std::string>& pro
   for (const auto& [name, value] : variables) {
     value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), 1);
   }
-  return settings.expect_traffic ? run_expecting_traffic(program) : become(program);
+  return settings.expect_traffic || settings.strict ? run_and_judge(settings, program)
+                                                    : become(program);
 }
 
 Result<> print_exports(const Settings& settings) {

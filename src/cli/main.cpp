@@ -1,9 +1,12 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/demo.hpp"
+#include "cli/doctor.hpp"
+#include "cli/fault.hpp"
+#include "cli/inspect.hpp"
 #include "cli/launch.hpp"
 #include "cli/trace_command.hpp"
-#include "daemon/daemon.hpp"
+#include "daemon/start.hpp"
 #include "os/process.hpp"
 #include "verbs/identity.hpp"
 
@@ -23,13 +26,25 @@ class AdapterOptions {
     add_value(command, "--congestion", "VERBENA_CONGESTION", "dcqcn|dctcp|timely",
               "Congestion control for RoCEv2 (dcqcn)");
     add_list(command, "--mpa", "VERBENA_MPA", "crc,markers,v1", "What iWARP connections ask for");
-    add_value(command, "--fabric", "VERBENA_FABRIC", "NAME",
-              "A private fabric, for jobs that run side by side");
+    add_fabric_to(command);
+    add_value(command, "--like", "VERBENA_LIKE", "CARD",
+              "Take the limits and features of connectx3, connectx6, e810 or rxe");
+    add_list(command, "--fault", "VERBENA_FAULT", "RULE",
+             "Inject a fault, such as drop=1% or delay=2ms,opcode=ack");
+    add_value(command, "--seed", "VERBENA_SEED", "N", "Choose which packets the faults strike (0)");
+    add_value(command, "--capture", "VERBENA_CAPTURE", "FILE", "Write the packets as pcapng");
+    add_switch(command, "--strict", "VERBENA_STRICT",
+               "Report misuse that a card lets pass, and fail the run");
     add_switch(command, "--wire", "VERBENA_WIRE",
                "Use the network protocol even between local processes");
     add_switch(command, "--expect-traffic", "VERBENA_EXPECT_TRAFFIC",
                "Print a summary; fail if no work request completed");
     add_switch(command, "--quiet", "VERBENA_QUIET", "Print no explanations");
+  }
+
+  void add_fabric_to(CLI::App& command) {
+    add_value(command, "--fabric", "VERBENA_FABRIC", "NAME",
+              "A private fabric, for jobs that run side by side");
   }
 
   Result<Settings> settings() const { return Settings::from_variables(variables_); }
@@ -58,6 +73,51 @@ class AdapterOptions {
   Settings::Variables variables_ = Settings::environment();
 };
 
+/// The commands that act on a fabric's running programs.
+class LiveCommands {
+ public:
+  LiveCommands(CLI::App& app, AdapterOptions& options)
+      : status_{app.add_subcommand("status", "List processes, queue pairs and counters")},
+        top_{app.add_subcommand("top", "Show live rates")},
+        qp_{app.add_subcommand("qp", "Show one queue pair's whole context")},
+        fault_{app.add_subcommand("fault", "Change fault rules while programs run")} {
+    for (CLI::App* command : {status_, top_, qp_, fault_}) options.add_fabric_to(*command);
+    for (CLI::App* command : {status_, qp_}) command->add_flag("--json", as_json_, "Print JSON");
+    top_->add_option("--interval", seconds_, "Seconds between updates (1)")
+        ->check(CLI::Range(0.01, 3600.0).description(""))
+        ->type_name("S");
+    top_->add_option("--count", count_, "Stop after this many")->type_name("N");
+    qp_->add_option("QPN", qpn_, "Its number, as verbena status shows it")
+        ->required()
+        ->type_name("");
+    fault_->add_option("RULE", rules_, "Rules to add, or \"clear\"; with none, list those added")
+        ->type_name("");
+  }
+
+  bool parsed() const {
+    return status_->parsed() || top_->parsed() || qp_->parsed() || fault_->parsed();
+  }
+
+  Result<> run(const std::string& fabric) const {
+    if (status_->parsed()) return print_status(fabric, as_json_);
+    if (top_->parsed())
+      return show_top(fabric, std::chrono::duration_cast<Duration>(seconds_ * 1s), count_);
+    if (qp_->parsed()) return print_qp(fabric, qpn_, as_json_);
+    return change_faults(fabric, CLI::detail::join(rules_, " "));
+  }
+
+ private:
+  CLI::App* status_;
+  CLI::App* top_;
+  CLI::App* qp_;
+  CLI::App* fault_;
+  bool as_json_ = false;
+  double seconds_ = 1;
+  std::uint64_t count_ = UINT64_MAX;
+  std::string qpn_;
+  std::vector<std::string> rules_;
+};
+
 Result<int> run_command_line(int argc, char** argv) {
   CLI::App app{"Verbena: an RDMA adapter made of software", "verbena"};
   app.set_version_flag("--version", text("verbena {}", identity::kVersion));
@@ -71,10 +131,13 @@ Result<int> run_command_line(int argc, char** argv) {
   CLI::App* const demo =
       app.add_subcommand("demo", "Move checked data between two processes, and time it");
   TraceCommand trace{app};
+  CLI::App* const doctor = app.add_subcommand(
+      "doctor", "Say what this machine allows, and how to mend what it does not");
   CLI::App* const daemon = app.add_subcommand("daemon")->group("");
   CLI::App* const demo_pair = app.add_subcommand("demo-pair")->group("");
   AdapterOptions options;
-  for (CLI::App* command : {run, env, demo}) options.add_to(*command);
+  for (CLI::App* command : {run, env, demo, doctor}) options.add_to(*command);
+  LiveCommands live{app, options};
   std::vector<std::string> program;
   run->add_option("PROGRAM", program, "The program and its arguments, after --")
       ->required()
@@ -97,6 +160,8 @@ Result<int> run_command_line(int argc, char** argv) {
   if (demo_pair->parsed()) return run_demo_pair().map([] { return 0; });
   if (trace.parsed()) return trace.run().map([] { return 0; });
   VERBENA_TRY(settings, options.settings());
+  if (live.parsed()) return live.run(settings.fabric).map([] { return 0; });
+  if (doctor->parsed()) return examine_machine(settings);
   if (env->parsed()) return print_exports(settings).map([] { return 0; });
   return launch(settings, demo->parsed() ? demo_command() : program);
 }

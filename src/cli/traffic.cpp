@@ -63,4 +63,14 @@ bool TrafficCount::report() const {
   return false;
 }
 
+bool TrafficCount::report_misuse() const {
+  Counters total;
+  for (const auto& [device, counters] : Tally::add_up(folder_)) total += counters;
+  const std::uint64_t errors = total[Counter::strict_errors];
+  if (errors > 0)
+    os::print_error_line(
+        text("verbena: strict: the run has failed, with {}", counted(errors, "error")));
+  return errors == 0;
+}
+
 }  // namespace verbena

@@ -20,6 +20,8 @@ class TrafficCount {
 
   /// Prints a summary, and returns whether any work request completed.
   bool report() const;
+  /// Says how many errors --strict has found, and returns whether there were none.
+  bool report_misuse() const;
 
  private:
   std::filesystem::path folder_;

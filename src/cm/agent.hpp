@@ -31,6 +31,8 @@ class Agent {
   /// Every handle from connect() or from a request event must end here.
   void release(Instant now, Handle handle);
 
+  /// The connection that a message is for, if there is one yet.
+  std::optional<Handle> addressee(const Message& message) const;
   void handle(Instant now, const Message& message);
   void handle_timeouts(Instant now);
   Instant next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
@@ -57,7 +59,7 @@ class Agent {
   };
 
   Handle new_handle();
-  std::optional<Handle> addressee(const Message& message) const;
+
   void handle_stranger(const Message& message);
 
   std::map<Handle, Connection> connections_;

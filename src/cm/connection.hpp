@@ -22,6 +22,7 @@ struct Way {
 struct Message {
   Way way;
   wire::Mad mad;
+  std::optional<Handle> sender;  ///< Of one in the outbox, unless it answers a stranger.
 };
 
 struct Event {
@@ -97,7 +98,7 @@ class Connection {
   wire::Mad addressed(wire::Mad mad) const;
   wire::Mad compose(wire::Mad::Kind kind) const { return addressed(wire::Mad{kind}); }
 
-  void send(const wire::Mad& mad) { outbox_.messages.push_back({way_, mad}); }
+  void send(const wire::Mad& mad) { outbox_.messages.push_back({way_, mad, handle_}); }
   void send_until_answered(Instant now, State state, const wire::Mad& mad);
   void send_last(Instant now, const wire::Mad& mad);
   void rest_in(State state);

@@ -5,6 +5,8 @@
 
 #include <filesystem>
 
+#include "os/descriptor.hpp"
+
 namespace verbena {
 namespace {
 
@@ -22,6 +24,16 @@ std::filesystem::path prefix() {
 }  // namespace
 
 std::string command_path() { return prefix() / "bin/verbena"; }
-std::string library_path() { return prefix() / "lib/libverbena.so"; }
+
+Result<std::string> preloadable_library() {
+  const std::string library = prefix() / "lib/libverbena.so";
+  if (access(library.c_str(), R_OK) != 0) return os::failed_to(text("read {}", library));
+  if (library.find_first_of(" :") != std::string::npos) {
+    return refuse(EINVAL,
+                  "LD_PRELOAD cannot name \"{}\"; move Verbena to a path without spaces or colons",
+                  library);
+  }
+  return library;
+}
 
 }  // namespace verbena

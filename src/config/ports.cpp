@@ -28,6 +28,14 @@ std::uint64_t make_guid(std::string_view identity) {
   return 0x02ULL << 56 | stable_hash(identity) >> 8;
 }
 
+Gid link_local_address(const Port& port) {
+  Gid gid;
+  Writer out{gid.bytes};
+  out.put<std::uint64_t>(kLinkLocalPrefix);
+  out.put<std::uint64_t>(port.guid);
+  return gid;
+}
+
 /// The addresses that a port has now. One with no interface is 127.0.0.n. The first of those also
 /// stands for the machine's other addresses, or on the wire for those of the loopback interface.
 std::vector<GidEntry> addresses_of(const Port& port, const Interfaces& interfaces) {
@@ -42,6 +50,13 @@ std::vector<GidEntry> addresses_of(const Port& port, const Interfaces& interface
     if (!is_ours) continue;
     for (const Gid& address : interface.addresses)
       all.push_back({address, interface.name, interface.index});
+  }
+  if (!port.imposed.address.is_zero() && !all.empty())
+    all = {{port.imposed.address, all[0].interface, all[0].interface_index}};
+  const auto is_link_local = [](const GidEntry& entry) { return entry.gid.is_link_local(); };
+  if (port.model.gids != Model::Gids::ours && !port.is_iwarp() && !all.empty() &&
+      std::ranges::none_of(all, is_link_local)) {
+    all.push_back({link_local_address(port), all[0].interface, all[0].interface_index});
   }
   return all;
 }
@@ -97,17 +112,66 @@ void make_infiniband(Port& port) {
   port.guid = make_guid(text("{} ib {}", port.name, port.index));
   port.lid = static_cast<std::uint16_t>((port.index + 1) << Port::kLidMaskBits);
   port.pkeys.push_back(port.pkeys[0] & ~Port::kFullMember);
-  Writer gid{port.gids.emplace_back().gid.bytes};
-  gid.put<std::uint64_t>(kLinkLocalPrefix);
-  gid.put<std::uint64_t>(port.guid);
+  port.gids = {{link_local_address(port)}};
+}
+
+Result<> check_combination(const Settings& settings) {
+  const Model& model = kModels[settings.like];
+  if (settings.link == LinkKind::ib && (settings.wire || !settings.netdevs.empty())) {
+    return refuse(EINVAL, "--link ib joins local processes only; leave out --wire and --netdev");
+  }
+  if ((settings.link == LinkKind::ib && !model.can_be_infiniband) ||
+      (settings.link == LinkKind::iwarp && !model.can_be_iwarp)) {
+    return refuse(EINVAL, "--like {}: it has no such link; leave out --link", model.name);
+  }
+  if (settings.link != LinkKind::iwarp) return {};
+  if (!settings.capture.empty())
+    return refuse(
+        EINVAL,
+        "--capture: iWARP's packets are the kernel's TCP segments; record them with tcpdump");
+  for (const faults::Rule& rule : settings.faults) {
+    if (rule.occasion() == faults::Occasion::packet)
+      return refuse(
+          EINVAL,
+          "fault \"{}\": iWARP's packets are the kernel's TCP segments; spoil them with nft or tc",
+          rule.text);
+  }
+  return {};
+}
+
+Result<> check_devices_of(const faults::Rules& rules, const std::vector<Port>& ports) {
+  std::vector<std::string_view> names;
+  for (const Port& port : ports) names.emplace_back(port.name);
+  for (const faults::Rule& rule : rules) {
+    if (rule.filter.device.empty() || std::ranges::count(names, rule.filter.device) > 0) continue;
+    return refuse(EINVAL, "fault \"{}\": there is no device {}; choose {}", rule.text,
+                  rule.filter.device, alternatives(names));
+  }
+  return {};
+}
+
+void impose(const faults::Rules& rules, Port& port) {
+  port.imposed = {};
+  for (const faults::Rule& rule : rules) {
+    if (rule.action == faults::Action::address) port.machine_addresses.push_back(rule.address);
+    if (!rule.filter.device.empty() && rule.filter.device != port.name) continue;
+    if (rule.action == faults::Action::port) port.imposed.is_down = !rule.is_on;
+    if (rule.action == faults::Action::plug) port.imposed.is_unplugged = !rule.is_on;
+    if (rule.action == faults::Action::address) port.imposed.address = rule.address;
+  }
 }
 
 }  // namespace
 
-void follow_interfaces(Port& port, const Interfaces& interfaces) {
+void follow_interfaces(Port& port, const Interfaces& interfaces, const faults::Rules& rules) {
   port.machine_addresses.clear();
   for (const Interface& interface : interfaces)
     std::ranges::copy(interface.addresses, std::back_inserter(port.machine_addresses));
+  impose(rules, port);
+  const auto interface = std::ranges::find(interfaces, port.netdev, &Interface::name);
+  const bool has_link = port.netdev.empty() || (interface != interfaces.end() && interface->is_up);
+  port.is_up = has_link && !port.imposed.is_down && !port.imposed.is_unplugged;
+  if (interface != interfaces.end()) port.mtu = largest_mtu_within(interface->mtu);
   if (port.kind == LinkKind::ib) return;
 
   const std::vector<GidEntry> addresses = addresses_of(port, interfaces);
@@ -116,10 +180,6 @@ void follow_interfaces(Port& port, const Interfaces& interfaces) {
       slot.former = std::exchange(slot.gid, {});
   }
   for (const GidEntry& entry : addresses) add_gid(port, entry);
-
-  const auto interface = std::ranges::find(interfaces, port.netdev, &Interface::name);
-  port.is_up = port.netdev.empty() || (interface != interfaces.end() && interface->is_up);
-  if (interface != interfaces.end()) port.mtu = largest_mtu_within(interface->mtu);
 }
 
 Result<std::vector<Port>> describe_ports(const Settings& settings) {
@@ -127,9 +187,7 @@ Result<std::vector<Port>> describe_ports(const Settings& settings) {
   const std::size_t count = std::max({std::size_t{1}, attached, settings.devices.size()});
   if (count > limits::kDevices)
     return refuse(EINVAL, "there can be at most {} devices", limits::kDevices);
-  if (settings.link == LinkKind::ib && (settings.wire || attached > 0)) {
-    return refuse(EINVAL, "--link ib joins local processes only; leave out --wire and --netdev");
-  }
+  VERBENA_CHECK(check_combination(settings));
   auto interfaces = os::list_interfaces();
   VERBENA_CHECK(interfaces);
 
@@ -141,7 +199,9 @@ Result<std::vector<Port>> describe_ports(const Settings& settings) {
               .kind = settings.link,
               .wire_only = settings.wire || settings.link == LinkKind::iwarp,
               .congestion = settings.congestion,
-              .mpa = settings.mpa};
+              .mpa = settings.mpa,
+              .model = settings.link == LinkKind::iwarp ? kModels[settings.like].over_iwarp()
+                                                        : kModels[settings.like]};
     if (std::ranges::count(ports, port.name, &Port::name) > 0) {
       return refuse(EINVAL, "two devices are named {}; give each its own name", port.name);
     }
@@ -154,9 +214,10 @@ Result<std::vector<Port>> describe_ports(const Settings& settings) {
       VERBENA_CHECK(serve_this_machine(port, static_cast<unsigned>(index - attached), *interfaces));
     }
     if (port.mac == decltype(port.mac){}) std::memcpy(port.mac.data(), &port.guid, port.mac.size());
-    follow_interfaces(port, *interfaces);
+    follow_interfaces(port, *interfaces, settings.faults);
     ports.push_back(std::move(port));
   }
+  VERBENA_CHECK(check_devices_of(settings.faults, ports));
   return ports;
 }
 

@@ -35,9 +35,14 @@ Result<> parse_switch(std::string_view variable, std::string_view value, bool& i
   return refuse(EINVAL, "{} is \"{}\"; use 1 or 0", variable, value);
 }
 
-constexpr std::array<std::string_view, 3> kLinkNames{"roce", "ib", "iwarp"};
 constexpr std::array<std::string_view, 3> kMpaNames{"crc", "markers", "v1"};
 constexpr std::array kMpaFields{&MpaOptions::crc, &MpaOptions::markers, &MpaOptions::revision_1};
+
+constexpr auto kModelNames = [] {
+  std::array<std::string_view, kModels.size()> names;
+  std::ranges::transform(kModels, names.begin(), &Model::name);
+  return names;
+}();
 
 /// The place of a word among the choices. No word means the first.
 template <class Choice>
@@ -81,6 +86,11 @@ Settings::Variables Settings::to_variables() const {
           {"VERBENA_CONGESTION", show_choice(kCongestionNames, congestion)},
           {"VERBENA_MPA", show_mpa(mpa)},
           {"VERBENA_FABRIC", fabric == Settings{}.fabric ? "" : fabric},
+          {"VERBENA_LIKE", show_choice(kModelNames, like)},
+          {"VERBENA_FAULT", to_string(faults)},
+          {"VERBENA_SEED", seed == 0 ? "" : text("{}", seed)},
+          {"VERBENA_CAPTURE", capture},
+          {"VERBENA_STRICT", strict ? "1" : ""},
           {"VERBENA_WIRE", wire ? "1" : ""},
           {"VERBENA_QUIET", quiet ? "1" : ""},
           {"VERBENA_EXPECT_TRAFFIC", expect_traffic ? "1" : ""}};
@@ -100,8 +110,16 @@ Result<Settings> Settings::from_variables(const Variables& variables) {
   VERBENA_CHECK(parse_choice("--congestion", value("VERBENA_CONGESTION"), kCongestionNames,
                              settings.congestion));
   VERBENA_CHECK(parse_mpa(value("VERBENA_MPA"), settings.mpa));
+  VERBENA_CHECK(parse_choice("--like", value("VERBENA_LIKE"), kModelNames, settings.like));
+  VERBENA_TRY(rules, faults::parse_rules(value("VERBENA_FAULT")));
+  settings.faults = std::move(rules);
+  const auto seed = value("VERBENA_SEED").empty() ? 0 : parse_number(value("VERBENA_SEED"));
+  if (!seed) return refuse(EINVAL, "--seed \"{}\": give a whole number", value("VERBENA_SEED"));
+  settings.seed = *seed;
+  settings.capture = value("VERBENA_CAPTURE");
   for (const auto& [name, field] : {std::pair{"VERBENA_WIRE", &settings.wire},
                                     {"VERBENA_QUIET", &settings.quiet},
+                                    {"VERBENA_STRICT", &settings.strict},
                                     {"VERBENA_EXPECT_TRAFFIC", &settings.expect_traffic}}) {
     VERBENA_CHECK(parse_switch(name, value(name), *field));
   }
@@ -110,7 +128,9 @@ Result<Settings> Settings::from_variables(const Variables& variables) {
 
 std::string Settings::to_lines() const {
   std::string lines;
-  for (const auto& [name, value] : to_variables()) lines += text("{}={}\n", name, value);
+  for (const auto& [name, value] : to_variables()) {
+    if (name != "VERBENA_CAPTURE") lines += text("{}={}\n", name, value);
+  }
   return lines;
 }
 

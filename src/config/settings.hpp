@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "faults/rule.hpp"
 #include "verbs/port.hpp"
 
 namespace verbena {
@@ -16,6 +17,11 @@ struct Settings {
   Congestion congestion = Congestion::dcqcn;
   MpaOptions mpa;
   std::string fabric = "default";
+  std::size_t like = 0;  ///< In kModels.
+  faults::Rules faults;
+  std::uint64_t seed = 0;
+  std::string capture;
+  bool strict = false;
   bool wire = false;
   bool quiet = false;
   bool expect_traffic = false;
@@ -25,7 +31,7 @@ struct Settings {
   /// Every variable, with an empty value where the setting is the default.
   Variables to_variables() const;
   static Result<Settings> from_variables(const Variables& variables);
-  /// The same as text, with one variable on each line.
+  /// Those that the daemon needs, as text, with one variable on each line.
   std::string to_lines() const;
   static Result<Settings> from_lines(std::string_view lines);
   /// Those of our variables that this process has.

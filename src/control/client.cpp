@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/buffer.hpp"
+#include "capture/file.hpp"
 #include "config/installation.hpp"
 #include "control/port_states.hpp"
 #include "os/process.hpp"
@@ -70,6 +71,12 @@ Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
   }
 }
 
+Result<Client> Client::open_existing(std::string_view fabric) {
+  VERBENA_TRY(socket, os::connect_to(daemon_address(fabric)));
+  VERBENA_CHECK(check_owner(socket, fabric));
+  return Client{std::move(socket)};
+}
+
 Result<Client::Answer> Client::exchange(const Request& request, std::span<const int> descriptors) {
   VERBENA_CHECK(os::send_message(fd(), bytes_of(request), descriptors));
   const Buffer<std::uint8_t> room{sizeof(Reply) + kMaxAttachment};
@@ -126,9 +133,40 @@ Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
   return std::move(answer->descriptors[0]);
 }
 
-void Client::update(std::span<Port> ports) {
-  if (const auto answer = call({.ask = Ask::describe_ports}))
-    read_port_states(answer->attachment, ports);
+void Client::update(const Settings& settings, std::span<Port> ports) {
+  const auto answer = call({.ask = Ask::describe_ports, .text = {settings.to_lines()}});
+  if (answer) read_port_states(answer->attachment, ports);
+}
+
+Result<faults::Rules> Client::list_faults() {
+  VERBENA_TRY(answer, call({.ask = Ask::list_faults}));
+  faults::Rules rules;
+  for (const std::string& line :
+       split_list(std::string{answer.attachment.begin(), answer.attachment.end()}, "\n")) {
+    VERBENA_TRY(parsed, faults::parse_rules(line.substr(line.find(' '))));
+    rules.emplace_back(parsed.at(0)).serial = static_cast<std::uint32_t>(std::stoul(line));
+  }
+  return rules;
+}
+
+Result<BoardAccess> Client::find_board(Slot slot) {
+  VERBENA_TRY(answer, call({.ask = Ask::find_board, .number = slot}));
+  answer.descriptors.resize(3);
+  VERBENA_TRY(board, os::map<Board>(answer.descriptors[0].get()));
+  return BoardAccess{static_cast<pid_t>(answer.reply.number), std::move(board),
+                     os::Doorbell{std::move(answer.descriptors[1])},
+                     std::move(answer.descriptors[2])};
+}
+
+Result<os::Descriptor> Client::open_capture(const std::string& path) {
+  VERBENA_TRY(file, capture::open_file(path));
+  VERBENA_TRY(answer, call({.ask = Ask::open_capture}, std::array{file.get()}));
+  answer.descriptors.resize(1);
+  return std::move(answer.descriptors[0]);
+}
+
+Result<Reply> Client::survey(Ask ask, std::string_view rules) {
+  return call({.ask = ask, .text = rules}).map([](const Answer& answer) { return answer.reply; });
 }
 
 Result<> Client::enlist(std::string_view set, Condition condition) {
@@ -150,6 +188,7 @@ SlotSet Client::members(std::string_view set) {
 Result<Client> Client::open_session(const Settings& settings) {
   VERBENA_TRY(opened,
               open(settings.fabric, {.ask = Ask::open_session, .text = {settings.to_lines()}}));
+  if (!settings.capture.empty()) VERBENA_CHECK(opened.first.open_capture(settings.capture));
   return std::move(opened.first);
 }
 
@@ -167,9 +206,10 @@ Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command)
   return answer;
 }
 
-Result<std::string> find_tree(const Settings& settings) {
-  auto opened =
-      Client::open(settings.fabric, {.ask = Ask::find_tree, .text = {settings.to_lines()}});
+Result<std::string> find_tree(const Settings& settings, bool for_counters) {
+  auto opened = Client::open(
+      settings.fabric,
+      {.ask = Ask::find_tree, .number = for_counters ? 1U : 0U, .text = {settings.to_lines()}});
   VERBENA_CHECK(opened);
   return std::string{opened->second.reply.text.view()};
 }

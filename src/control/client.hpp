@@ -1,6 +1,7 @@
 #pragma once
 
 #include "config/settings.hpp"
+#include "control/board.hpp"
 #include "control/protocol.hpp"
 #include "link/mailbox.hpp"
 #include "link/udp_sockets.hpp"
@@ -21,6 +22,9 @@ class Client final : public Directory {
   static Result<std::pair<Client, Answer>> open(std::string_view fabric, const Request& request,
                                                 std::span<const int> descriptors = {});
 
+  /// Connects only if there is a daemon. Otherwise it fails with ECONNREFUSED.
+  static Result<Client> open_existing(std::string_view fabric);
+
   /// Readable once the daemon has gone.
   int fd() const { return socket_.get(); }
   bool is_lost() const;
@@ -29,7 +33,14 @@ class Client final : public Directory {
   SlotSet find_members(const Gid& group) override { return members(group_name(group)); }
   Result<os::Descriptor> borrow_socket(const LocalAddress& address);
   /// Leaves them as they are if the daemon has gone.
-  void update(std::span<Port> ports);
+  void update(const Settings& settings, std::span<Port> ports);
+  Result<faults::Rules> list_faults();
+  Result<BoardAccess> find_board(Slot slot);
+  /// Has this connection's packets recorded, and returns the socket to send them to.
+  Result<os::Descriptor> open_capture(const std::string& path);
+  /// `ask` is to survey, or to add or clear faults. Captures are written out by the time it
+  /// returns.
+  Result<Reply> survey(Ask ask = Ask::survey, std::string_view rules = {});
 
   // Named sets of processes: the members of a multicast group, the users of an XRC domain.
   static std::string group_name(const Gid& group) { return "group " + to_string(group); }
@@ -54,7 +65,7 @@ class Client final : public Directory {
 };
 
 /// The folder that stands in for / under the paths where RDMA devices appear. It lasts at least as
-/// long as the calling process.
-Result<std::string> find_tree(const Settings& settings);
+/// long as the calling process. If it is `for_counters`, those are kept fresh for as long too.
+Result<std::string> find_tree(const Settings& settings, bool for_counters);
 
 }  // namespace verbena::control

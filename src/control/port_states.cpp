@@ -10,9 +10,12 @@ namespace {
 struct PortState {
   struct Slot {
     Gid gid;
+    Gid former;
     unsigned interface;
   };
-  std::uint32_t is_up;  // Not a bool, which would leave padding that compares unequal.
+  // Not bools, which would leave padding that compares unequal.
+  std::uint16_t is_up;
+  std::uint16_t is_unplugged;
   ibv_mtu mtu;
   std::size_t slots_used;
   std::array<Slot, limits::kGids> slots;
@@ -26,9 +29,10 @@ std::vector<std::uint8_t> write_port_states(std::span<const Port> ports) {
     std::ranges::copy(bytes_of(value), std::back_inserter(bytes));
   };
   for (const Port& port : ports) {
-    PortState state{port.is_up ? 1U : 0U, port.mtu};
+    PortState state{static_cast<std::uint16_t>(port.is_up),
+                    static_cast<std::uint16_t>(port.imposed.is_unplugged), port.mtu};
     for (const GidEntry& entry : port.gids)
-      state.slots[state.slots_used++] = {entry.gid, entry.interface_index};
+      state.slots[state.slots_used++] = {entry.gid, entry.former, entry.interface_index};
     append(state);
   }
   for (const Gid& address : ports[0].machine_addresses) {
@@ -48,11 +52,12 @@ void read_port_states(Bytes states, std::span<Port> ports) {
     PortState state{};
     std::ranges::copy(in.take_bytes(sizeof state), bytes_of(state).begin());
     port.is_up = state.is_up != 0;
+    port.imposed.is_unplugged = state.is_unplugged != 0;
     port.mtu = state.mtu;
     port.machine_addresses = machine_addresses;
     port.gids.clear();
-    for (const auto& [gid, interface] : std::span{state.slots}.first(state.slots_used))
-      port.gids.push_back({.gid = gid, .interface_index = interface});
+    for (const auto& [gid, former, interface] : std::span{state.slots}.first(state.slots_used))
+      port.gids.push_back({.gid = gid, .interface_index = interface, .former = former});
   }
 }
 

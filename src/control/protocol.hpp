@@ -5,6 +5,7 @@
 #include <array>
 #include <string>
 
+#include "base/fixed_text.hpp"
 #include "base/gid.hpp"
 #include "base/qpn.hpp"
 #include "base/result.hpp"
@@ -22,15 +23,6 @@ inline std::string daemon_address(std::string_view fabric) {
   return text("verbena/{}/{}", geteuid(), fabric);
 }
 
-template <std::size_t Size>
-struct FixedText {
-  std::array<char, Size> letters{};
-
-  FixedText() = default;
-  FixedText(std::string_view value) { value.copy(letters.data(), Size); }  // NOLINT(*-explicit-*)
-  std::string_view view() const { return {letters.data(), strnlen(letters.data(), Size)}; }
-};
-
 inline constexpr std::size_t kMaxData = 512;
 
 struct FixedData {
@@ -46,15 +38,29 @@ struct FixedData {
 };
 
 enum class Ask : std::uint32_t {
-  join,  ///< With settings in `text`, a mailbox and its doorbell. The reply's `number` is a slot.
-  describe_ports,  ///< The reply's attachment is what write_port_states() makes.
-  find_process,    ///< In slot `number`. The reply brings its mailbox and doorbell.
-  borrow_socket,   ///< Port 4791 of `address`, on interface `number`. The reply brings it.
-  enlist,          ///< In the set named `text`, with `number` a Condition.
-  withdraw,        ///< From the set named `text`.
-  list_members,    ///< Of the set named `text`.
-  find_tree,     ///< For the settings in `text`, a variable a line. The reply's `text` is its root.
+  // From anyone.
+  describe_ports,  ///< For the settings in `text`. The attachment is what write_port_states()
+                   ///< makes.
+  find_tree,       ///< For the settings in `text`. The reply's `text` is its root.
+  survey,          ///< The reply has the slots in use, the daemon's pid and the live fault rules.
+  find_board,      ///< In slot `number`. The reply has its pid, and brings its board, doorbell and
+                   ///< tally.
+  add_faults,      ///< The rules in `text`. The reply is a survey's.
+  clear_faults,    ///< The reply is a survey's.
+  open_capture,    ///< With the file. The reply brings the socket for a capture::Feed.
+  join,  ///< With settings in `text`, a mailbox, its doorbell, a board and a tally. The reply's
+         ///< `number` is a slot.
   open_session,  ///< With the connection manager, for the settings in `text`.
+
+  // From a process that has joined.
+  list_faults,    ///< The attachment has a line for each rule: its serial number, and its text.
+  find_process,   ///< In slot `number`. The reply brings its mailbox and doorbell.
+  borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
+  enlist,         ///< In the set named `text`, with `number` a Condition.
+  withdraw,       ///< From the set named `text`.
+  list_members,   ///< Of the set named `text`.
+
+  // In a session.
   open_channel,  ///< Numbered `number`, with the daemon's end of its socket.
   run_command,   ///< Of the kernel's ucma ABI, in `data`, on channel `number`.
 };
@@ -93,6 +99,8 @@ struct Reply {
   bool is_channel_dry = false;
   bool is_old_channel_dry = false;
   StreamNews stream;
+  std::uint32_t messages_lost =
+      0;  ///< The connection manager's, to fault rules, since the last reply.
 };
 
 inline Reply refusal(const Refusal& why) { return {.error = why.code, .text = {why.reason}}; }

@@ -6,7 +6,7 @@
 
 namespace verbena::control {
 
-Result<os::Mapped<Tally>> Tally::create() {
+Result<os::Descriptor> Tally::create() {
   os::Descriptor file;
   if (const char* const folder = std::getenv(kVariable)) {
     // The folder is gone if we have outlived the run. Then nobody will ask.
@@ -14,20 +14,22 @@ Result<os::Mapped<Tally>> Tally::create() {
     file = os::Descriptor{mkostemp(path.data(), O_CLOEXEC)};
     if (file && posix_fallocate(file.get(), 0, sizeof(Tally)) != 0) file = {};
   }
-  return os::map<Tally>(file.get());
+  return file ? std::move(file) : os::make_sealed_memory("verbena-tally", sizeof(Tally));
 }
 
-std::map<std::string, Counters> Tally::add_up(const std::filesystem::path& folder) {
-  std::map<std::string, Counters> sums;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator{folder, ignored}) {
-    const os::Descriptor file{open(entry.path().c_str(), O_RDONLY | O_CLOEXEC)};
-    Tally tally;
-    if (read(file.get(), &tally, sizeof tally) != sizeof tally) continue;
-    for (const auto& [device, counters] : tally.ports) {
-      if (!device.view().empty()) sums[std::string{device.view()}] += counters;
-    }
+void Tally::add(const os::Descriptor& file, Sums& sums) {
+  Tally tally;
+  if (pread(file.get(), &tally, sizeof tally, 0) != sizeof tally) return;
+  for (const auto& [device, counters] : tally.ports) {
+    if (!device.view().empty()) sums[std::string{device.view()}] += counters;
   }
+}
+
+Tally::Sums Tally::add_up(const std::filesystem::path& folder) {
+  Sums sums;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator{folder, ignored})
+    add(os::Descriptor{open(entry.path().c_str(), O_RDONLY | O_CLOEXEC)}, sums);
   return sums;
 }
 

@@ -10,7 +10,7 @@
 
 namespace verbena::control {
 
-/// The port counters of one process. Under `verbena run --expect-traffic` they live in a file, so
+/// The port counters of one process. Under --expect-traffic or --strict they live in a folder, so
 /// they can be added up however the process ends and in whichever namespace it ran.
 struct Tally {
   /// Names the folder for the files.
@@ -22,10 +22,14 @@ struct Tally {
   };
   std::array<Entry, limits::kDevices> ports;
 
-  static Result<os::Mapped<Tally>> create();
+  using Sums = std::map<std::string, Counters>;  ///< By device.
+
+  /// Its file, which is in memory unless a run is being counted.
+  static Result<os::Descriptor> create();
+  static void add(const os::Descriptor& file, Sums& sums);
 
   /// The sums of all the files in a folder, by device.
-  static std::map<std::string, Counters> add_up(const std::filesystem::path& folder);
+  static Sums add_up(const std::filesystem::path& folder);
 };
 
 }  // namespace verbena::control

@@ -1,9 +1,12 @@
 #include "daemon/device_tree.hpp"
 
+#include <fcntl.h>
+
 #include <fstream>
 #include <map>
 #include <thread>
 
+#include "daemon/counter_files.hpp"
 #include "os/descriptor.hpp"
 #include "verbs/identity.hpp"
 #include "verbs/limits.hpp"
@@ -43,6 +46,7 @@ void describe_port(const Port& port, const std::string& folder, Files& files) {
   files[folder + "sm_lid"] = text("{:#x}", is_ethernet ? 0 : identity::kManagerLid);
   files[folder + "sm_sl"] = "0";
   files[folder + "cap_mask"] = text("{:#010x}", identity::port_capabilities(port.kind));
+  for (const auto& [path, value] : counter_files({})) files[folder + path] = "0";
   for (std::size_t i = 0; i < port.pkeys.size(); ++i) {
     files[text("{}pkeys/{}", folder, i)] = text("{:#06x}", port.pkeys[i]);
   }
@@ -53,7 +57,7 @@ void describe_port(const Port& port, const std::string& folder, Files& files) {
     files[text("{}gids/{}", folder, i)] = in_groups(entry.gid.bytes);
     if (entry.gid.is_zero()) continue;
     files[text("{}gid_attrs/types/{}", folder, i)] =
-        port.kind == LinkKind::roce ? "RoCE v2" : "IB/RoCE v1";
+        port.kind == LinkKind::roce && !entry.is_roce_v1 ? "RoCE v2" : "IB/RoCE v1";
     if (is_ethernet) files[text("{}gid_attrs/ndevs/{}", folder, i)] = entry.interface;
   }
 }
@@ -92,7 +96,8 @@ void write_files(const fs::path& root, const Files& files) {
       if (!(std::ofstream{path} << content << std::endl)) {
         throw fs::filesystem_error{"write", path, {errno, std::generic_category()}};
       }
-      fs::permissions(path, fs::perms::owner_read | fs::perms::group_read | fs::perms::others_read);
+      if (name.find("counters/") == std::string::npos)
+        fs::permissions(path, fs::perms::owner_write, fs::perm_options::remove);
     }
   }
 }
@@ -112,8 +117,11 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
   }
   Files files{{"sys/class/infiniband_verbs/abi_version", "6"},
               {"sys/class/misc/rdma_cm/abi_version", "4"},
+              {"sys/class/infiniband/", ""},
               {"dev/infiniband/rdma_cm", ""}};
-  for (const Port& port : ports) describe_device(port, files);
+  for (const Port& port : ports) {
+    if (!port.imposed.is_unplugged) describe_device(port, files);
+  }
 
   std::string everything;
   for (const auto& [name, content] : files) everything += text("{} {}\n", name, content);
@@ -123,6 +131,9 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
     fs::remove_all(draft);
     write_files(draft, files);
     fs::rename(draft, root);
+    for (const Port& port : ports)
+      ports_[root / "sys/class/infiniband" / port.name / "ports/1"] = {port.name,
+                                                                       counter_files({})};
   }
   return root.string();
 } catch (const fs::filesystem_error& error) {
@@ -130,6 +141,20 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
                 "cannot write the devices' sysfs files: {}; set TMPDIR to a "
                 "folder that you can write to",
                 error.code().message());
+}
+
+void DeviceTrees::show(const control::Tally::Sums& counters) {
+  for (auto& [folder, port] : ports_) {
+    const auto found = counters.find(port.device);
+    if (found == counters.end()) continue;
+    for (const auto& [name, value] : counter_files(found->second)) {
+      if (std::exchange(port.counters[name], value) == value) continue;
+      // In place, for readers that keep it open. A count never gets shorter.
+      const os::Descriptor file{open((folder / name).c_str(), O_WRONLY | O_CLOEXEC)};
+      const std::string line = text("{}\n", value);
+      std::ignore = write(file.get(), line.data(), line.size());
+    }
+  }
 }
 
 }  // namespace verbena

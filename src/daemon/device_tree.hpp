@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "control/tally.hpp"
 #include "verbs/port.hpp"
 
 namespace verbena {
@@ -18,8 +19,17 @@ class DeviceTrees {
   /// The root of the tree for these devices, which is written on first use.
   Result<std::string> find(const std::vector<Port>& ports);
 
+  /// Brings the counters of every tree up to date.
+  void show(const control::Tally::Sums& counters);
+
  private:
+  struct ShownPort {
+    std::string device;
+    std::map<std::string, std::uint64_t> counters;
+  };
+
   std::filesystem::path folder_;
+  std::map<std::filesystem::path, ShownPort> ports_;
 };
 
 }  // namespace verbena

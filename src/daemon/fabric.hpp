@@ -1,9 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 
+#include "control/board.hpp"
 #include "control/protocol.hpp"
+#include "control/tally.hpp"
 #include "link/mailbox.hpp"
 
 namespace verbena {
@@ -11,10 +14,28 @@ namespace verbena {
 /// What the processes of one fabric share: their slots and named sets.
 class Fabric {
  public:
-  Result<Slot> join(MailboxAccess access);
+  /// What a process shows of itself.
+  struct Exhibit {
+    pid_t pid;
+    os::Descriptor board;
+    os::Descriptor tally;
+  };
+  struct Process {
+    MailboxAccess access;
+    Exhibit exhibit;
+    os::Mapped<Mailbox> mailbox;
+    os::Mapped<control::Board> board;
+  };
+
+  Result<Slot> join(MailboxAccess access, Exhibit exhibit);
   /// Releases all that the process held, and marks its mailbox so that its peers stop waiting.
   void leave(Slot slot);
   const MailboxAccess* find(Slot slot) const;
+  /// Also one of the last few that have left, since a peer may wonder what became of it.
+  const Process* find_recent(Slot slot) const;
+  SlotSet slots() const;
+  /// Of all the processes that there have been.
+  control::Tally::Sums counters() const;
 
   Result<> enlist(Slot slot, const std::string& set, control::Condition condition);
   void withdraw(Slot slot, const std::string& set);
@@ -24,14 +45,11 @@ class Fabric {
   void announce_news();
 
  private:
-  struct Process {
-    MailboxAccess access;
-    os::Mapped<Mailbox> mailbox;
-  };
-
   void announce_change();
 
   std::map<Slot, Process> processes_;
+  std::deque<std::pair<Slot, Process>> departed_;
+  control::Tally::Sums counters_of_departed_;
   Slot last_given_ = 0;
 
   std::map<std::string, SlotSet> sets_;

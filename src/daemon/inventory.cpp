@@ -7,16 +7,25 @@ namespace verbena {
 Inventory::Inventory(EventLoop& loop, os::Descriptor news, std::function<void()> on_change)
     : on_change_{std::move(on_change)}, news_{loop, std::move(news), [this] { refresh(); }} {}
 
-Result<Inventory::Devices> Inventory::find(std::string_view settings) {
+Result<Inventory::Devices> Inventory::find(const Settings& settings,
+                                           const faults::Rules& live_rules) {
   std::erase_if(devices_, [](const auto& each) { return each.second.expired(); });
-  if (const auto found = devices_.find(std::string{settings}); found != devices_.end()) {
-    refresh();  // The kernel's word of a change can take a second to come.
-    return found->second.lock();
+  std::weak_ptr<Set>& known = devices_[settings.to_lines()];
+  std::shared_ptr<Set> set = known.lock();
+  if (!set) {
+    VERBENA_TRY(ports, describe_ports(settings));
+    known = set = std::make_shared<Set>(Set{std::move(ports), settings.faults});
+    for (const faults::Rule& rule : live_rules) faults::add_rule(set->rules, rule);
   }
-  VERBENA_TRY(ports, Settings::from_lines(settings).and_then(describe_ports));
-  const auto devices = std::make_shared<std::vector<Port>>(std::move(ports));
-  devices_[std::string{settings}] = devices;
-  return devices;
+  refresh();  // The kernel's word of a change can take a second to come.
+  return Devices{set, &set->ports};
+}
+
+void Inventory::change_rules(const std::function<void(faults::Rules&)>& change) {
+  for (const auto& [settings, held] : devices_) {
+    if (const auto set = held.lock()) change(set->rules);
+  }
+  refresh();
 }
 
 void Inventory::refresh() {
@@ -25,11 +34,11 @@ void Inventory::refresh() {
   if (!interfaces) return;
   bool has_changed = false;
   for (const auto& [settings, held] : devices_) {
-    const auto ports = held.lock();
-    if (!ports) continue;
-    const auto before = control::write_port_states(*ports);
-    for (Port& port : *ports) follow_interfaces(port, *interfaces);
-    has_changed = has_changed || control::write_port_states(*ports) != before;
+    const auto set = held.lock();
+    if (!set) continue;
+    const auto before = control::write_port_states(set->ports);
+    for (Port& port : set->ports) follow_interfaces(port, *interfaces, set->rules);
+    has_changed = has_changed || control::write_port_states(set->ports) != before;
   }
   if (has_changed) on_change_();
 }

@@ -14,14 +14,22 @@ class Inventory {
   /// `news` is from os::watch_interfaces().
   Inventory(EventLoop& loop, os::Descriptor news, std::function<void()> on_change);
 
-  Result<Devices> find(std::string_view settings);
+  /// `live_rules` hold for devices that nobody has asked for before, after their own.
+  Result<Devices> find(const Settings& settings, const faults::Rules& live_rules);
+  /// Runs `change` on the fault rules of every set of devices.
+  void change_rules(const std::function<void(faults::Rules&)>& change);
 
  private:
+  struct Set {
+    std::vector<Port> ports;
+    faults::Rules rules;
+  };
+
   void refresh();
 
   std::function<void()> on_change_;
   Watched news_;
-  std::map<std::string, std::weak_ptr<std::vector<Port>>> devices_;
+  std::map<std::string, std::weak_ptr<Set>> devices_;
 };
 
 }  // namespace verbena

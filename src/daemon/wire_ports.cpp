@@ -3,11 +3,6 @@
 #include <fcntl.h>
 
 namespace verbena {
-namespace {
-
-constexpr std::uint8_t kDatagramOpcode = wire::opcode(wire::Service::ud, wire::Operation::send);
-
-}  // namespace
 
 WirePorts::WirePorts(EventLoop& loop, os::Descriptor epoll,
                      std::function<void(const cm::Message&)> on_message)
@@ -40,13 +35,7 @@ void WirePorts::send(const cm::Message& message) {
   const auto port = ports_.lower_bound({envelope.source, 0});
   if (port == ports_.end() || port->first.gid != envelope.source) return;
 
-  wire::OutPacket packet{.header = {.opcode = kDatagramOpcode,
-                                    .migrated = true,
-                                    .pkey = wire::kDefaultPkey,
-                                    .destination = wire::kManagementQpn,
-                                    .psn = std::exchange(next_psn_, next_psn_ + 1),
-                                    .qkey = wire::kManagementQkey,
-                                    .source = wire::kManagementQpn},
+  wire::OutPacket packet{.header = wire::management_header(std::exchange(next_psn_, next_psn_ + 1)),
                          .envelope = &envelope};
   packet.payload.append(message.mad.bytes());
   link_.send_once(port->first, packet);
@@ -54,8 +43,8 @@ void WirePorts::send(const cm::Message& message) {
 
 void WirePorts::on_packet(const wire::Packet& packet) {
   const wire::Header& header = packet.header;
-  if (header.opcode != kDatagramOpcode || header.destination != wire::kManagementQpn ||
-      header.qkey != wire::kManagementQkey)
+  if (header.opcode != wire::management_header({}).opcode ||
+      header.destination != wire::kManagementQpn || header.qkey != wire::kManagementQkey)
     return;
   if (const auto mad = wire::Mad::parse(packet.payload))
     arrived_.push_back({{*packet.envelope, true}, *mad});

@@ -1,5 +1,6 @@
 #include "engine/attachment.hpp"
 
+#include "capture/file.hpp"
 #include "os/process.hpp"
 
 namespace verbena {
@@ -23,24 +24,37 @@ struct Attachment::Parts {
   Slot slot;
   LocalLink::Endpoint endpoint;
   os::Mapped<control::Tally> tally;
+  os::Mapped<control::Board> board;
+  faults::Injector& injector;
+  std::unique_ptr<faults::Recorder> recorder;
 };
 
 Result<std::unique_ptr<Attachment>> Attachment::create(const Settings& settings,
                                                        std::span<const Port> ports,
-                                                       Notices& notices) {
-  auto endpoint = LocalLink::Endpoint::create();
-  VERBENA_CHECK(endpoint);
-  auto tally = control::Tally::create();
-  VERBENA_CHECK(tally);
-  for (const Port& port : ports) (*tally)->ports[port.index].device = {port.name};
-  auto joined = control::Client::open(settings.fabric,
-                                      {.ask = control::Ask::join, .text = {settings.to_lines()}},
-                                      std::array{endpoint->file.get(), endpoint->doorbell.fd()});
-  VERBENA_CHECK(joined);
+                                                       Notices& notices,
+                                                       faults::Injector& injector) {
+  VERBENA_TRY(endpoint, LocalLink::Endpoint::create());
+  VERBENA_TRY(tally_file, control::Tally::create());
+  VERBENA_TRY(tally, os::map<control::Tally>(tally_file.get()));
+  for (const Port& port : ports) tally->ports[port.index].device = {port.name};
+  VERBENA_TRY(board_file, os::make_sealed_memory("verbena-board", sizeof(control::Board)));
+  VERBENA_TRY(board, os::map<control::Board>(board_file.get()));
 
+  VERBENA_TRY(joined,
+              control::Client::open(settings.fabric,
+                                    {.ask = control::Ask::join, .text = {settings.to_lines()}},
+                                    std::array{endpoint.file.get(), endpoint.doorbell.fd(),
+                                               board_file.get(), tally_file.get()}));
+  auto& [daemon, answer] = joined;
+  std::unique_ptr<faults::Recorder> recorder;
+  if (!settings.capture.empty()) {
+    VERBENA_TRY(inlet, daemon.open_capture(settings.capture));
+    recorder = std::make_unique<capture::Feed>(std::move(inlet));
+  }
   std::unique_ptr<Attachment> attachment{new Attachment{
-      {ports, notices, std::move(joined->first), static_cast<Slot>(joined->second.reply.number),
-       std::move(*endpoint), std::move(*tally)}}};
+      {ports, notices, std::move(daemon), static_cast<Slot>(answer.reply.number),
+       std::move(endpoint), std::move(tally), std::move(board), injector, std::move(recorder)}}};
+
   if (settings.link == LinkKind::iwarp) {
     VERBENA_TRY(epoll, os::make_epoll());
     attachment->streams_ = std::make_unique<Streams>(std::move(epoll));
@@ -58,7 +72,9 @@ Attachment::Attachment(Parts parts)
       daemon_{std::move(parts.daemon)},
       tally_{std::move(parts.tally)},
       local_{std::move(parts.endpoint), parts.slot, daemon_, *this},
-      dispatcher_{parts.slot, os::random_number(), *this} {}
+      dispatcher_{parts.slot, os::random_number(), *this},
+      reporter_{std::move(parts.board), parts.slot, daemon_, dispatcher_},
+      interceptor_{parts.injector, dispatcher_, arrivals_, std::move(parts.recorder)} {}
 
 Result<> Attachment::open_port(const Port& port) {
   if (port.netdev.empty() || !wire_) return {};
@@ -73,6 +89,7 @@ Result<> Attachment::open_port(const Port& port) {
 }
 
 void Attachment::follow(const Port& before, const Port& port) {
+  if (streams_ && port.is_up && !before.is_up) streams_->resume();
   if (!open_ports_[port.index]) return;
   for (const GidEntry& entry : before.gids) {
     if (port.find_gid(entry.gid) == nullptr) wire_->remove_inlets(entry.gid);
@@ -89,6 +106,16 @@ void Attachment::close_ports() {
 }
 
 // Queue pairs
+
+Result<> Attachment::add(QueuePair& qp) {
+  qp.witness = &reporter_;
+  return dispatcher_.add(qp, counters(qp.port));
+}
+
+void Attachment::follow_rules() {
+  is_intercepting_ = interceptor_.is_needed();
+  dispatcher_.set_detour(is_intercepting_ ? &interceptor_ : nullptr);
+}
 
 void Attachment::transmit(QueuePair& qp, Instant now) {
   if (streams_) return streams_->review(qp);
@@ -198,6 +225,7 @@ Progress Attachment::step(Instant now, bool is_spinning, Dispatcher::Acks acks) 
     wire_->receive(!is_spinning);
     is_reading_wire_ = false;
   }
+  interceptor_.release(now);
   dispatcher_.handle_timeouts(now);
   if (dispatcher_.transmit(now, acks)) progress_.has_worked = true;
   local_.finish_batch();
@@ -205,13 +233,17 @@ Progress Attachment::step(Instant now, bool is_spinning, Dispatcher::Acks acks) 
 }
 
 void Attachment::on_packet(const wire::Packet& packet) {
-  const wire::OpcodeTraits& traits = packet.header.traits();
   progress_.has_worked = true;
+  if (is_reading_wire_) ++counters_at(packet.envelope->destination)[Counter::wire_packets_received];
+  is_intercepting_ ? interceptor_.receive(now_, packet) : deliver(packet);
+}
+
+void Attachment::deliver(const wire::Packet& packet) {
+  const wire::OpcodeTraits& traits = packet.header.traits();
   if (!traits.is_response() && traits.operation != wire::Operation::send &&
       traits.trailer == wire::Trailer::none && traits.service != wire::Service::cnp) {
     progress_.served_one_sided = true;
   }
-  if (is_reading_wire_) ++counters_at(packet.envelope->destination)[Counter::wire_packets_received];
   if (!dispatcher_.handle_packet(now_, packet)) {
     on_drop(packet.envelope->destination, Counter::dropped_unknown_qp, {});
   }

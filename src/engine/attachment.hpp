@@ -3,6 +3,8 @@
 #include "control/client.hpp"
 #include "control/tally.hpp"
 #include "engine/dispatcher.hpp"
+#include "engine/interceptor.hpp"
+#include "engine/reporter.hpp"
 #include "engine/streams.hpp"
 #include "link/local_link.hpp"
 #include "link/udp_link.hpp"
@@ -14,10 +16,12 @@ namespace verbena {
 class Attachment final : Router, LinkListener {
  public:
   static Result<std::unique_ptr<Attachment>> create(const Settings& settings,
-                                                    std::span<const Port> ports, Notices& notices);
+                                                    std::span<const Port> ports, Notices& notices,
+                                                    faults::Injector& injector);
 
   Dispatcher& dispatcher() { return dispatcher_; }
   control::Client& daemon() { return daemon_; }
+  Reporter& reporter() { return reporter_; }
   LocalLink& local_link() { return local_; }
   Counters& counters(const Port& port) { return tally_->ports[port.index].counters; }
   /// Readable when something has come over the wire; -1 if there is no wire.
@@ -34,7 +38,12 @@ class Attachment final : Router, LinkListener {
 
   /// Call after posting to a queue pair or changing it.
   void transmit(QueuePair& qp, Instant now);
+  Result<> add(QueuePair& qp);
   void remove(QueuePair& qp);
+  /// Call when the fault rules have changed.
+  void follow_rules();
+  /// Whether a fault rule is keeping a packet for later.
+  bool holds_packets() const { return interceptor_.next_deadline() != kNever; }
 
   Result<> attach_to_group(QueuePair& qp, const Gid& group);
   Result<> detach_from_group(QueuePair& qp, const Gid& group);
@@ -42,16 +51,31 @@ class Attachment final : Router, LinkListener {
   /// Receives a batch, runs the timers and sends a batch. `is_spinning`: the next call comes soon.
   Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
   Instant next_deadline() const {
-    return streams_ ? streams_->next_deadline() : dispatcher_.next_deadline();
+    return streams_ ? streams_->next_deadline()
+                    : std::min(dispatcher_.next_deadline(), interceptor_.next_deadline());
   }
 
  private:
   struct Parts;
   explicit Attachment(Parts parts);
 
+  /// Hands the queue pairs what the interceptor lets in.
+  class Arrivals final : public LinkListener {
+   public:
+    explicit Arrivals(Attachment& attachment) : attachment_{attachment} {}
+    void on_packet(const wire::Packet& packet) override { attachment_.deliver(packet); }
+    void on_drop(const Gid& address, Counter reason, std::string_view explanation) override {
+      attachment_.on_drop(address, reason, explanation);
+    }
+
+   private:
+    Attachment& attachment_;
+  };
+
   Route& route(const Port& port, const Envelope& envelope, Qpn destination) override;
   void on_packet(const wire::Packet& packet) override;
   void on_drop(const Gid& address, Counter reason, std::string_view explanation) override;
+  void deliver(const wire::Packet& packet);
   Counters& counters_at(const Gid& address);
   Result<> join_group(const Port& port, const Gid& group);
   void leave_group(const Gid& group);
@@ -65,6 +89,10 @@ class Attachment final : Router, LinkListener {
   std::unique_ptr<Streams> streams_;
   std::bitset<limits::kDevices> open_ports_;
   Dispatcher dispatcher_;
+  Reporter reporter_;
+  Arrivals arrivals_{*this};
+  Interceptor interceptor_;
+  bool is_intercepting_ = false;
 
   // Of the step under way.
   Instant now_;

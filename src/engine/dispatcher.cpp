@@ -43,6 +43,12 @@ Dispatcher::~Dispatcher() {
   for (QueuePair* qp : queue_pairs()) remove(*qp);
 }
 
+void Dispatcher::set_detour(Detour* detour) {
+  detour_ = detour;
+  for (auto& [route, lane] : lanes_)
+    lane.carrier.set_train_bytes(detour != nullptr ? 0 : route->traits().train_bytes);
+}
+
 // Queue pairs
 
 Result<> Dispatcher::add(QueuePair& qp, Counters& port_counters) {
@@ -55,6 +61,7 @@ Result<> Dispatcher::add(QueuePair& qp, Counters& port_counters) {
   seats_[next_seat_] = std::make_unique<Seat>(qp);
   ++seats_taken_;
   qp.number = first_qpn_of(slot_) + next_seat_;
+  qp.ordinal = ++ever_added_;
   qp.port_counters = &port_counters;
   return {};
 }
@@ -62,6 +69,7 @@ Result<> Dispatcher::add(QueuePair& qp, Counters& port_counters) {
 void Dispatcher::remove(QueuePair& qp) {
   qp.halt();
   qp.port_counters = &uncounted;
+  qp.witness = nullptr;
   seats_[qp.number % kQpsPerSlot].reset();
   --seats_taken_;
 }
@@ -129,6 +137,7 @@ Dispatcher::Lane& Dispatcher::lane_for(Seat& seat, Destination destination) {
   if (seat.lane == nullptr || seat.lane_slot != slot_of(qpn) || seat.lane_envelope != *envelope) {
     Route& route = router_.route(seat.qp.port, *envelope, qpn);
     seat.lane = &lanes_.try_emplace(&route, route, seat.qp.port.congestion).first->second;
+    if (detour_ != nullptr) seat.lane->carrier.set_train_bytes(0);
     seat.lane_envelope = *envelope;
     seat.lane_slot = slot_of(qpn);
   }
@@ -261,7 +270,7 @@ std::optional<std::uint64_t> Dispatcher::take_turn(Instant now, Lane& lane, Traf
 
     if ((packet_.envelope->static_rate | seat.rate_limit) != 0) [[unlikely]]
       pace(now, seat, is_sender);
-    send(lane, seat, way, is_sender);
+    send(now, lane, seat, way, is_sender);
     spent = spent.value_or(0) + Load{packet_.payload.size(), 1}.cost();
     if ((is_sender ? seat.sender : seat.receiver).is_paused) return spent;
 
@@ -272,11 +281,11 @@ std::optional<std::uint64_t> Dispatcher::take_turn(Instant now, Lane& lane, Traf
   }
 }
 
-void Dispatcher::send(Lane& lane, Seat& seat, Passage way, bool is_sender) {
+void Dispatcher::send(Instant now, Lane& lane, Seat& seat, Passage way, bool is_sender) {
   QueuePair& qp = seat.qp;
   if (way == Passage::discard) return qp.count(Counter::dropped_ring_full);
   if (!qp.port.is_up) return qp.count(Counter::dropped_port_down);
-  lane.route.send(packet_);
+  detour_ != nullptr ? detour_->send(now, qp, lane.route, packet_) : lane.route.send(packet_);
   if (is_sender) seat.mark = lane.route.mark();
   qp.count(Counter::packets_sent);
   qp.count(Counter::bytes_sent, packet_.payload.size());
@@ -307,7 +316,8 @@ Dispatcher::Passage Dispatcher::passage(Instant now, Lane& lane, Traffic traffic
       return Passage::closed;
     }
   }
-  if (lane.route.has_room(traffic == kAcks ? Route::Need::acknowledgement
+  if ((detour_ == nullptr || detour_->has_room()) &&
+      lane.route.has_room(traffic == kAcks ? Route::Need::acknowledgement
                                            : Route::Need::any_packet)) {
     if (traffic != kAcks) lane.full_since = kNever;
     return Passage::open;

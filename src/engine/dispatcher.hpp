@@ -18,6 +18,14 @@ class Router {
   virtual Route& route(const Port& port, const Envelope& envelope, Qpn destination) = 0;
 };
 
+/// Stands between queue pairs and their routes, while there are fault rules or a capture.
+class Detour {
+ public:
+  virtual ~Detour() = default;
+  virtual bool has_room() const = 0;
+  virtual void send(Instant now, QpContext& qp, Route& route, const wire::OutPacket& packet) = 0;
+};
+
 /// Moves packets between the queue pairs of one process and its links, and keeps their timers.
 /// An idle queue pair costs it nothing. It does no I/O of its own, so the simulator runs it too.
 /// The engine's lock guards it.
@@ -42,6 +50,9 @@ class Dispatcher {
 
   /// The queue pairs of this process in each multicast group.
   std::map<Gid, std::vector<QueuePair*>> groups;
+
+  /// Null for none. A detour sees packets as a wire would carry them, and so never a train.
+  void set_detour(Detour* detour);
 
   /// Call after posting to a queue pair or changing it.
   void review(QueuePair& qp);
@@ -110,12 +121,13 @@ class Dispatcher {
   std::uint64_t serve_line(Instant now, Lane& lane, Traffic traffic);
   std::optional<std::uint64_t> take_turn(Instant now, Lane& lane, Traffic traffic, Seat& seat);
   enum class Passage : std::uint8_t { open, closed, discard };
-  void send(Lane& lane, Seat& seat, Passage way, bool is_sender);
+  void send(Instant now, Lane& lane, Seat& seat, Passage way, bool is_sender);
   void pace(Instant now, Seat& seat, bool is_sender);
   Passage passage(Instant now, Lane& lane, Traffic traffic);
 
   Slot slot_;
   Router& router_;
+  Detour* detour_ = nullptr;
   std::unordered_map<const Route*, Lane> lanes_;
   WaitingLine<Lane> ready_;
   WaitingLine<Lane> unfinished_;  ///< Served, with more to send at the next call.
@@ -123,6 +135,7 @@ class Dispatcher {
   std::vector<std::unique_ptr<Seat>> seats_;
   std::uint32_t seats_taken_ = 0;
   std::uint32_t next_seat_;
+  std::uint32_t ever_added_ = 0;
   std::priority_queue<Timer, std::vector<Timer>, std::greater<>> timers_;
   wire::OutPacket packet_;
 };

@@ -34,7 +34,16 @@ Pager& kernel_pager() {
 Engine::Engine(Settings settings, std::vector<Port> ports)
     : settings_{std::move(settings)},
       ports_{std::move(ports)},
-      memory_{os::random_number(), kernel_pager()} {}
+      memory_{os::random_number(), kernel_pager()},
+      injector_{settings_.seed, settings_.faults},
+      has_call_rules_{injector_.has(faults::Occasion::call)} {
+  if (settings_.strict)
+    sanitizer_ = std::make_unique<Sanitizer>(memory_, [this](Counter counter) { count(counter); });
+}
+
+void Engine::count(Counter counter, std::uint64_t amount) {
+  if (attachment_) attachment_->counters(ports_[0])[counter] += amount;
+}
 
 Engine::Hold::~Hold() {
   if (engine_.notices_.has_news() || !engine_.notices_.explanations().empty())
@@ -47,7 +56,13 @@ Engine::Hold::~Hold() {
 
 Result<> Engine::open_device(const Port& port, EventTarget& events) {
   const std::scoped_lock lifecycle{lifecycle_};
-  if (auto attached = attach(port); !attached) {
+  const auto check_present = [&]() -> Result<> {
+    const Hold hold{*this};
+    if (port.imposed.is_unplugged)
+      return refuse(ENODEV, "{} is unplugged; run verbena fault plug", port.name);
+    return {};
+  };
+  if (auto attached = attach(port).and_then(check_present); !attached) {
     if (open_devices_.empty()) detach();
     return attached;
   }
@@ -76,10 +91,11 @@ Result<> Engine::attach(const Port& port) {
     if (attachment() != nullptr) return attachment_->open_port(port);
   }
   detach();
-  auto created = Attachment::create(settings_, ports_, notices_);
+  auto created = Attachment::create(settings_, ports_, notices_, injector_);
   VERBENA_CHECK(created);
   const Hold hold{*this};
   follow_ports(**created);
+  follow_rules(**created);
   VERBENA_CHECK((*created)->open_port(port));
   if (auto started = service_.emplace(*this, **created).start(); !started) {
     service_.reset();
@@ -92,6 +108,7 @@ Result<> Engine::attach(const Port& port) {
 void Engine::detach() {
   if (service_) service_->stop();
   const Hold hold{*this};
+  if (attachment() != nullptr && !settings_.capture.empty()) attachment_->daemon().survey();
   service_.reset();
   attachment_.reset();
   is_lost_ = false;
@@ -101,32 +118,6 @@ Result<Attachment*> Engine::live_attachment() {
   if (attachment() == nullptr)
     return refuse(EIO, "the device has failed; close it and open it again");
   return attachment();
-}
-
-void Engine::lose_fabric() {
-  const Hold hold{*this};
-  is_lost_ = true;
-  notices_.explain(
-      "the daemon has gone, or the program closed our descriptors, so the device has failed "
-      "(IBV_EVENT_DEVICE_FATAL); close it and open it again");
-  for (const auto& [device, port] : open_devices_) notices_.raise(*device, IBV_EVENT_DEVICE_FATAL);
-  for (QueuePair* qp : attachment_->dispatcher().queue_pairs()) {
-    qp->stop();
-    attachment_->remove(*qp);
-  }
-  attachment_->close_ports();
-}
-
-void Engine::follow_ports(Attachment& attachment) {
-  const std::vector<Port> old_ports = ports_;
-  attachment.daemon().update(ports_);
-  for (const Port& port : ports_) attachment.follow(old_ports[port.index], port);
-  for (const auto& [device, port] : open_devices_) {
-    const Port& before = old_ports[port->index];
-    if (port->is_up != before.is_up)
-      notices_.raise(*device, port->is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
-    if (port->shown_gids() != before.shown_gids()) notices_.raise(*device, IBV_EVENT_GID_CHANGE);
-  }
 }
 
 void Engine::before_fork() {
@@ -143,18 +134,33 @@ void Engine::after_fork_in_child() {
   service_.reset();
   attachment_.reset();
   is_lost_ = false;
+  if (sanitizer_) sanitizer_->after_fork_in_child();
   lock_.forget_waiters();
   after_fork_in_parent();
 }
 
+bool Engine::lock_within(Duration patience) {
+  for (const Instant deadline = os::now() + patience; !lock_.try_lock(); sched_yield()) {
+    if (os::now() > deadline) return false;
+  }
+  return true;
+}
+
+void Engine::before_unmap(const void* start, std::size_t length) {
+  // An allocator may unmap on behalf of a thread that holds the lock.
+  if (!sanitizer_ || !lock_within(2ms)) return;
+  sanitizer_->on_unmap(reinterpret_cast<std::uintptr_t>(start), length);
+  lock_.unlock();
+}
+
 void Engine::finish() {
   // exit() may have been called from a signal handler, on a thread that holds the lock.
-  const Instant deadline = os::now() + kPatienceAtExit;
-  while (!lock_.try_lock()) {
-    if (os::now() > deadline) return;
-    sched_yield();
-  }
+  if (!lock_within(kPatienceAtExit)) return;
   send_owed_responses();
+  if (attachment() != nullptr) {
+    linger(attachment_->dispatcher().queue_pairs());
+    if (!settings_.capture.empty()) attachment_->daemon().survey();
+  }
   lock_.unlock();
 }
 
@@ -162,7 +168,9 @@ void Engine::finish() {
 
 Result<> Engine::add(QueuePair& qp) {
   VERBENA_CHECK(live_attachment());
-  return attachment_->dispatcher().add(qp, attachment_->counters(qp.port));
+  VERBENA_CHECK(attachment_->add(qp));
+  if (sanitizer_) sanitizer_->on_create(qp);
+  return {};
 }
 
 void Engine::remove(QueuePair& qp) {
@@ -170,6 +178,7 @@ void Engine::remove(QueuePair& qp) {
     catch_up(qp);
     attachment_->remove(qp);
   }
+  if (sanitizer_) sanitizer_->on_destroy(qp);
   qp.discard_work();
 }
 
@@ -217,11 +226,12 @@ Result<> Engine::handle(const control::StreamNews& news, os::Descriptor socket) 
 
 /// Before a queue pair stops, does what a card would have done long since: takes in what has come
 /// for it, and sends the acknowledgement that was waiting for company.
-void Engine::catch_up(const QueuePair& qp) {
+void Engine::catch_up(QueuePair& qp) {
   if (!qp.can_receive()) return;
   step(os::now(), false, Acks::send);
   if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
     send_owed_responses();
+  linger(std::array{&qp});
 }
 
 // Progress

@@ -5,6 +5,7 @@
 #include "engine/attachment.hpp"
 #include "engine/engine_lock.hpp"
 #include "engine/service_thread.hpp"
+#include "strict/sanitizer.hpp"
 
 namespace verbena {
 
@@ -37,6 +38,15 @@ class Engine {
   /// Joins the fabric again after a fork or the loss of the daemon.
   Result<> ensure_attached(const Port& port);
 
+  /// Whether each port's device is plugged in.
+  std::vector<bool> find_present();
+  /// Fails if a fault rule says that this call of a verb is to.
+  Result<> check_call(std::string_view verb) {
+    return has_call_rules_.load(std::memory_order_relaxed) ? judge_call(verb) : Result<>{};
+  }
+  /// Null unless the run is strict. Use it with the lock.
+  Sanitizer* sanitizer() const { return sanitizer_.get(); }
+  void before_unmap(const void* start, std::size_t length);
   /// Takes a step on behalf of a thread that found its CQ empty, unless another is doing so.
   void poll();
   /// Sends what peers are still owed, when the program exits with a device open.
@@ -63,6 +73,15 @@ class Engine {
   /// Fails for a queue pair inherited through fork, or left over from a lost daemon.
   Result<> check_live(const QueuePair& qp);
   Result<> modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask);
+  /// Shows the requests from `first` on to the sanitizer and the fault rules.
+  void note_posted(QueuePair& qp, std::uint64_t first) {
+    if (sanitizer_) [[unlikely]]
+      sanitizer_->on_post(qp, first);
+    if (injector_.has(faults::Occasion::post)) [[unlikely]]
+      judge_posts(qp, first);
+  }
+  /// Counts on the first port, for what belongs to none.
+  void count(Counter counter, std::uint64_t amount = 1);
   /// Sends what has been posted.
   void transmit(QueuePair& qp);
   void arm(CompletionQueue& queue, bool solicited_only);
@@ -70,15 +89,26 @@ class Engine {
  private:
   friend class ServiceThread;
 
+  bool lock_within(Duration patience);
   Result<> attach(const Port& port);
   void detach();
   Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
   void publish(Instant now);
-  void catch_up(const QueuePair& qp);
+  void catch_up(QueuePair& qp);
   void send_owed_responses();
   Instant next_deadline() const;
+
+  // upheavals.cpp: what the daemon's news and fault rules do to a running process.
   void lose_fabric();
+  void run_errands();
   void follow_ports(Attachment& attachment);
+  faults::Rules follow_rules(Attachment& attachment);
+  Result<> judge_call(std::string_view verb);
+  void judge_posts(QueuePair& qp, std::uint64_t first);
+  void strike_at_once(const faults::Rule& rule);
+  void strike_fatally(QueuePair& qp, const faults::Rule& rule);
+  void fail_device(const Port& port, std::string_view cause);
+  void linger(std::span<QueuePair* const> closing);
 
   std::uint32_t polls() const { return polls_.load(std::memory_order_relaxed); }
   std::uint32_t calls() const { return polls() + posts_; }
@@ -90,6 +120,9 @@ class Engine {
   EngineLock lock_;
   Memory memory_;
   Notices notices_;
+  faults::Injector injector_;
+  std::atomic<bool> has_call_rules_;
+  std::unique_ptr<Sanitizer> sanitizer_;
   std::map<EventTarget*, const Port*> open_devices_;
   std::unique_ptr<Attachment> attachment_;
   std::optional<ServiceThread> service_;

@@ -66,10 +66,9 @@ void ServiceThread::run() {
   cpu_set_t cpus;
   can_spin_ = sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) > 1;
   redundancy_for_nap_ = kLeastRedundancyForNap;
-  for (std::uint32_t news_seen = 0; !is_stopping_; is_napping() ? nap() : attend()) {
-    if (std::exchange(news_seen, attachment_.local_link().news_version()) == news_seen) continue;
-    const Engine::Hold hold{engine_};
-    engine_.follow_ports(attachment_);
+  while (!is_stopping_) {
+    engine_.run_errands();
+    is_napping() ? nap() : attend();
   }
 }
 

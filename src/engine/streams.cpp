@@ -49,6 +49,10 @@ void Streams::finish(const QueuePair& qp) {
   settle(found->second);
 }
 
+void Streams::resume() {
+  for (auto next = connections_.begin(); next != connections_.end();) settle(next++->second);
+}
+
 void Streams::remove(const QueuePair& qp) {
   const auto found = connections_.find(&qp);
   if (found == connections_.end()) return;
@@ -92,7 +96,7 @@ bool Streams::receive(Connection& connection, Progress& progress) {
 
 void Streams::transmit(Connection& connection) {
   auto& [qp, tcp, stream, awaits_room] = connection;
-  bool has_more = true;
+  bool has_more = qp.port.is_up;
   for (int buffers = 0; has_more && buffers < kBuffersInTurn; ++buffers) {
     if (!tcp.has_output()) tcp.commit(stream.produce(tcp.room()));
     has_more = tcp.has_output();

@@ -26,6 +26,8 @@ class Streams {
   void review(QueuePair& qp);
   /// The connection has ended. Takes in what came first, so that the program sees that first too.
   void finish(const QueuePair& qp);
+  /// A port has come up again. While it was down, its connections sent nothing.
+  void resume();
   /// The queue pair is being destroyed.
   void remove(const QueuePair& qp);
 

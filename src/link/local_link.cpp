@@ -145,7 +145,10 @@ void LocalLink::receive_from(Slot slot, Inbound& inbound) {
       origin_.listener.on_packet(packet);
       bytes += packet.size();
     } else {
-      origin_.listener.on_drop({}, Counter::dropped_malformed, {});
+      origin_.listener.on_drop({},
+                               found == RingReader::Found::corrupt ? Counter::dropped_bad_icrc
+                                                                   : Counter::dropped_malformed,
+                               {});
     }
     inbound.reader.pop();
   }

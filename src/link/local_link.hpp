@@ -35,7 +35,7 @@ class LocalLink {
   bool prepare_to_sleep();
   /// From the sleeping thread, without the lock.
   void wake_up() const { endpoint_.mailbox->is_asleep.store(0, std::memory_order_relaxed); }
-  std::uint32_t news_version() const { return endpoint_.mailbox->news_version; }
+
   const os::Doorbell& doorbell() const { return endpoint_.doorbell; }
 
  private:

@@ -21,7 +21,6 @@ struct Mailbox {
   // Written by the daemon.
   std::atomic<std::uint32_t> is_gone;
   std::atomic<std::uint32_t> fabric_version;  ///< Changes as processes and groups come and go.
-  std::atomic<std::uint32_t> news_version;    ///< Changes, with a ring, when a port has.
 };
 
 /// What it takes to write to a process.

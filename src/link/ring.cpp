@@ -70,7 +70,7 @@ void RingWriter::write(const wire::OutPacket& packet) {
     bulk_written_ += (size + Ring::kLine - 1) / Ring::kLine * Ring::kLine;
   }
   wire::encode(packet.header, size, cell.bytes);
-  cell.label = {.kind = Cell::Kind::packet,
+  cell.label = {.kind = packet.is_corrupt ? Cell::Kind::corrupt : Cell::Kind::packet,
                 .mtu_log2 = static_cast<std::uint8_t>(std::countr_zero(packet.mtu)),
                 .bulk_line = static_cast<std::uint16_t>(bulk_offset / Ring::kLine),
                 .payload_size = size};
@@ -98,7 +98,7 @@ RingReader::Found RingReader::peek(wire::Packet& packet) {
         bulk_offset >= Ring::kBulkBytes || label.mtu_log2 < kMinMtuLog2 ||
         label.mtu_log2 > kMaxMtuLog2 || !wire::parse_header(cell.bytes, packet.header) ||
         (size > 0 && !packet.header.traits().has_payload())) {
-      return Found::garbage;
+      return label.kind == Cell::Kind::corrupt ? Found::corrupt : Found::garbage;
     }
     const std::uint32_t header_size = packet.header.traits().header_size;
     const std::uint32_t mtu = 1U << label.mtu_log2;

@@ -19,7 +19,7 @@ struct Ring {
 
   struct alignas(kLine) Cell {
     /// A packet's envelope is sent, in a cell of its own, only when it differs from the last.
-    enum class Kind : std::uint8_t { packet, envelope };
+    enum class Kind : std::uint8_t { packet, envelope, corrupt };
     struct Label {
       Kind kind;
       std::uint8_t mtu_log2;
@@ -74,7 +74,7 @@ class RingWriter {
 /// Trusts nothing in the ring: the writer may be broken, and may change a cell while it is read.
 class RingReader {
  public:
-  enum class Found : std::uint8_t { nothing, packet, garbage };
+  enum class Found : std::uint8_t { nothing, packet, corrupt, garbage };
 
   explicit RingReader(Ring& ring) : ring_{ring} {}
 

@@ -55,6 +55,7 @@ void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
   std::ranges::fill(datagram.last(padding + wire::kIcrcSize), 0);
   // Segmentation numbers the datagrams of each message 0, 1, 2...
   wire::seal(path.flow, run.datagrams++, datagram);
+  if (packet.is_corrupt) datagram.back() ^= 1;
   run.bytes += size;
   used_ += size;
 }

@@ -6,7 +6,10 @@
 
 namespace verbena::os {
 
-void Unmap::operator()(void* address) const { munmap(address, size); }
+void Unmap::operator()(void* address) const {
+  syscall(SYS_munmap, address,
+          size);  // Not through the wrapper, which is for the program's memory.
+}
 
 Result<void*> map_bytes(int fd, std::size_t offset, std::size_t size) {
   void* const address =

@@ -5,8 +5,6 @@
 namespace verbena::trace {
 namespace {
 
-constexpr std::uint8_t kCnpOpcode = 0x81;
-
 /// A MAD's common header and the two IDs: enough to name it and to tell whose it is.
 constexpr unsigned kMadIdentitySize = 32;
 
@@ -31,7 +29,7 @@ wire::Header bth_alone(Bytes bytes) {
 
 Packet::Kind read_transport(const Datagram& datagram, Packet& packet) {
   const Bytes bytes = datagram.captured;
-  if (bytes[0] == kCnpOpcode) return Packet::Kind::congestion;
+  if (bytes[0] == wire::kCnpOpcode) return Packet::Kind::congestion;
   if (auto parsed = wire::parse_header(filled_up<wire::kMaxHeaderSize>(bytes), packet.header);
       !parsed) {
     return parsed.error() == wire::ParseError::unknown_opcode ? Packet::Kind::unknown

@@ -1,6 +1,5 @@
 #include "trace/trace.hpp"
 
-#include <charconv>
 #include <fstream>
 #include <iostream>
 #include <set>
@@ -14,11 +13,8 @@ namespace verbena::trace {
 namespace {
 
 Result<Qpn> parse_qpn(std::string_view typed) {
-  const bool is_hex = typed.starts_with("0x") || typed.starts_with("0X");
-  const std::string_view digits = typed.substr(is_hex ? 2 : 0);
-  Qpn qpn = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), qpn, is_hex ? 16 : 10);
-  if (error == std::errc{} && end == digits.end() && qpn <= kMax24Bits) return qpn;
+  if (const auto qpn = parse_number(typed); qpn && *qpn <= kMax24Bits)
+    return static_cast<Qpn>(*qpn);
   return refuse(EINVAL, "--qp takes a QP number of 24 bits, such as 17 or 0x11, not \"{}\"",
                 printable(typed));
 }

@@ -87,8 +87,13 @@ Verdict<> Assembler::check_shape(const wire::Packet& packet) const {
 Verdict<> Assembler::place_send(const wire::Packet& packet) {
   const ReceiveQueue* const queue = qp_.inbox(srq_number_).queue;
   if (queue == nullptr) return no_such_srq(srq_number_);
-  const Receive* const receive = qp_.claim_receive(srq_number_);
+  const Receive* const receive =
+      qp_.sabotage.finds_no_receive ? nullptr : qp_.claim_receive(srq_number_);
   if (receive == nullptr) return no_receive();
+  if (qp_.sabotage.receive_status != IBV_WC_SUCCESS) [[unlikely]] {
+    return tl::unexpected{
+        Rejection{Rejection::Kind::operation, qp_.blame_fault(), qp_.sabotage.receive_status}};
+  }
 
   const bool last = packet.header.traits().last();
   const std::uint64_t size = std::uint64_t{offset_} + packet.size();
@@ -128,7 +133,8 @@ Verdict<> Assembler::place_write(const wire::Packet& packet) {
                            target_.length);
   }
   const bool takes_receive = traits.trailer == Trailer::immediate;
-  if (takes_receive && qp_.claim_receive(srq_number_) == nullptr) return no_receive();
+  if (takes_receive && (qp_.sabotage.finds_no_receive || qp_.claim_receive(srq_number_) == nullptr))
+    return no_receive();
 
   auto stored = qp_.memory.scatter({&target_, 1}, offset_, packet.payload, *accessor);
   if (!stored) return access_denied(stored.error());

@@ -34,6 +34,7 @@ class Carrier {
   Carrier(const Traits& traits, Congestion algorithm)
       : traits_{traits}, control_{CongestionControl::create(algorithm)} {}
 
+  void set_train_bytes(std::uint32_t bytes) { traits_.train_bytes = bytes; }
   std::uint32_t max_payload(std::uint32_t mtu) const { return std::max(traits_.train_bytes, mtu); }
   Duration min_timeout() const { return traits_.min_timeout; }
   /// How many packets of a size make up about half of what may be in flight.

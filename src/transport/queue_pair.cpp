@@ -26,7 +26,7 @@ void QueuePair::apply(const QpAttributes& next) {
                         next.path_mig_state == IBV_MIG_MIGRATED && next.qp_state != IBV_QPS_RESET;
   const ibv_qp_state before = std::exchange(attributes, next).qp_state;
   if (migrates) raise(IBV_EVENT_PATH_MIG);
-  if (state() == IBV_QPS_RESET) discard_work();
+  if (state() == IBV_QPS_RESET) discard_work(), last_error.clear(), last_fault.clear();
   if (port.is_iwarp()) return;  // Its stream does the sending and receiving.
   if (state() == IBV_QPS_RTR && before == IBV_QPS_INIT) start_receiving();
   if (state() == IBV_QPS_RTS && sender_ == nullptr) start_sending();
@@ -65,6 +65,31 @@ void QueuePair::halt() {
   receiver_.reset();
 }
 
+QpSnapshot QueuePair::snapshot() {
+  const ReceiveQueue* const receives = xrc_inboxes == nullptr ? inbox(0).queue : nullptr;
+  QpSnapshot shot{.number = number,
+                  .ordinal = ordinal,
+                  .type = type,
+                  .device = {port.name},
+                  .is_port_up = port.is_up,
+                  .attributes = static_cast<const ibv_qp_attr&>(attributes),
+                  .path = attributes.path,
+                  .alternate_path = attributes.alternate_path,
+                  .send_head = sends.head(),
+                  .send_tail = sends.tail(),
+                  .send_slots_used = sends.slots_used(),
+                  .receive_head = receives != nullptr ? receives->head() : 0,
+                  .receives_posted = receives != nullptr ? receives->posted() : 0,
+                  .has_srq = srq != nullptr,
+                  .requester = {attributes.sq_psn},
+                  .counters = counters,
+                  .last_error = {last_error},
+                  .last_fault = {last_fault}};
+  shot.attributes.cap = capacity;
+  if (sender_) sender_->describe(shot.requester);
+  return shot;
+}
+
 void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
   if (packet.header.opcode == wire::kCnpOpcode) [[unlikely]]
     return handle_notification(now, packet);
@@ -78,6 +103,7 @@ void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
   if (packet.header.traits().is_response()) return sender_->handle_response(now, packet);
   if (state() == IBV_QPS_RTR && std::exchange(awaits_first_packet_, false))
     raise(IBV_EVENT_COMM_EST);
+  last_heard = now;
   receiver_->handle_request(packet);
 }
 

@@ -24,9 +24,13 @@ class QueuePair : public QpContext {
   /// Stops all work where it stands, with no completions.
   void halt();
 
+  QpSnapshot snapshot();
+
   /// Null in a state that does not send, or does not receive.
   Sender* sender() const { return sender_.get(); }
   Receiver* receiver() const { return receiver_.get(); }
+
+  Instant last_heard;  ///< When a request last came.
 
  private:
   void handle_notification(Instant now, const wire::Packet& packet);

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "transport/diagnosis.hpp"
+
 namespace verbena {
 namespace {
 
@@ -10,6 +12,8 @@ using wire::Operation;
 using wire::Syndrome;
 
 constexpr std::uint8_t kRetryForEver = 7;
+constexpr int kProbesInASecond = 9;
+constexpr Duration kLongTimeout = 2s;
 
 /// Well inside half the PSN space, even with the longest part of a read on top.
 constexpr std::uint64_t kMaxPacketsInFlight = 1U << 22;
@@ -25,31 +29,6 @@ std::uint64_t end_of(const SendWqe& wqe) { return wqe.placement.first + wqe.plac
 std::uint64_t end_of_part(const SendWqe& wqe, std::uint64_t sequence) {
   const std::uint32_t part = wqe.placement.part_packets;
   return std::min(end_of(wqe), sequence + part - (sequence - wqe.placement.first) % part);
-}
-
-Failure failure_for(Nak code, const QpContext& qp, const SendWqe& wqe) {
-  switch (code) {
-    case Nak::invalid_request:
-      return {IBV_WC_REM_INV_REQ_ERR,
-              text("{} found it invalid; check {}, and that the path MTUs agree", qp.peer(),
-                   wqe.traits().completes_as == IBV_WC_SEND
-                       ? "that its receive buffer is large enough"
-                       : "its qp_access_flags and max_dest_rd_atomic, an atomic's alignment")};
-    case Nak::remote_access:
-      if (wqe.opcode == IBV_WR_SEND_WITH_INV) {
-        return {IBV_WC_REM_ACCESS_ERR, text("{} could not invalidate rkey {:#x}; name a type 2 "
-                                            "window bound through that QP",
-                                            qp.peer(), wqe.trailer)};
-      }
-      return {IBV_WC_REM_ACCESS_ERR,
-              text("{} refused rkey {:#x} at {:#x}; check that MR's key, bounds and access flags",
-                   qp.peer(), wqe.remote.rkey, wqe.remote.address)};
-    case Nak::remote_operation:
-      return {IBV_WC_REM_OP_ERR,
-              text("{} could not store it; check the lkeys of its receive requests", qp.peer())};
-    default:
-      return {IBV_WC_BAD_RESP_ERR, text("{} sent a NAK with an unknown code", qp.peer())};
-  }
 }
 
 }  // namespace
@@ -231,10 +210,19 @@ void Requester::handle_rnr_nak(Instant now, Syndrome syndrome) {
   qp_.count(Counter::rnr_naks_received);
   const std::uint8_t allowed = qp_.attributes.rnr_retry;
   if (allowed != kRetryForEver && rnr_retries_++ >= allowed) {
-    return qp_.fail_send({IBV_WC_RNR_RETRY_EXC_ERR,
-                          text("{} had no receive posted, and rnr_retry is {}; post receives there "
-                               "first, or set rnr_retry to 7",
-                               qp_.peer(), allowed)});
+    return qp_.fail_send(
+        {IBV_WC_RNR_RETRY_EXC_ERR,
+         text("{}, and rnr_retry is {}; post receives there first, or set rnr_retry to 7",
+              diagnose_rnr(qp_), allowed)});
+  }
+  if ((rnr_waited_ += syndrome.rnr_delay()) >= rnr_wait_to_explain_) {
+    rnr_wait_to_explain_ *= 8;
+    qp_.notices.explain(
+        "QP {:#x}: time is going to RNR waits, {:.1f} s so far in {} of {} ms: {}; post receives "
+        "there sooner, or lower its min_rnr_timer",
+        qp_.number, in_milliseconds(rnr_waited_) / 1000,
+        counted(qp_.counters[Counter::rnr_naks_received], "wait"),
+        in_milliseconds(syndrome.rnr_delay()), diagnose_rnr(qp_));
   }
   go_back();
   timer_.clear();
@@ -246,7 +234,7 @@ void Requester::handle_rnr_nak(Instant now, Syndrome syndrome) {
 void Requester::handle_nak(Instant now, Nak code) {
   if (code == Nak::sequence) return recover_loss(now, Counter::sequence_naks_received);
   qp_.count(Counter::fatal_naks_received);
-  qp_.fail_send(failure_for(code, qp_, oldest()));
+  qp_.fail_send(diagnose_nak(qp_, code));
 }
 
 void Requester::handle_result(Instant now, const wire::Packet& packet) {
@@ -297,6 +285,8 @@ void Requester::advance(Instant now, Sequence sequence) {
     const Duration round_trip = now - std::exchange(timed_since_, kNever);
     timer_.add_round_trip(round_trip);
     carrier_->on_round_trip(now, round_trip);
+  } else if (is_probing_) {
+    timer_.note_late_answer();
   }
   carrier_->on_delivered(now, delivered, was_marked_);
   unacked_ = sequence;
@@ -335,8 +325,11 @@ void Requester::handle_timeout(Instant now, bool peer_is_behind) {
   if (timed_out) carrier_->on_loss(now);
   go_back();
   is_probing_ = true;
-  if (!timed_out) return;
-  if (retries_++ >= qp_.attributes.retry_cnt) give_up();
+  if (timed_out && retries_++ >= qp_.attributes.retry_cnt) return give_up();
+  explain_long_wait();
+  // The first probe of a wait is everyday business on a lossy network.
+  if (qp_.witness != nullptr && (timer_.probes() > 1 || qp_.attributes.retry_cnt == 0))
+    qp_.witness->ask_about_peer(qp_);
 }
 
 void Requester::give_up() {
@@ -350,25 +343,31 @@ void Requester::give_up() {
     return;
   }
   qp_.fail_send(
-      {IBV_WC_RETRY_EXC_ERR, text("{} did not answer PSN {:#x} in {} of {:.0f} ms; {}", qp_.peer(),
+      {IBV_WC_RETRY_EXC_ERR, text("{} did not answer PSN {:#x} in {} of {:.0f} ms: {}", qp_.peer(),
                                   psn_of(unacked_).value(), counted(retries_, "timeout"),
-                                  in_milliseconds(timeout()), things_to_check())});
+                                  in_milliseconds(timeout()), why_silent())});
 }
 
-std::string Requester::things_to_check() const {
-  if (!qp_.port.is_up) return text("the port of {} is down; bring it up", qp_.port.name);
-  std::string list =
-      "check that it is still there, is in RTR or RTS, and agrees on addresses, QP numbers and "
-      "PSNs";
-  if (qp_.port.is_local(qp_.attributes.path.destination)) return list;
-  if (qp_.counters[Counter::packets_received] == 0) {
-    list += "; nothing has ever come from it, as when a firewall drops UDP port 4791";
-  }
-  if (oldest().length >= qp_.mtu() && qp_.attributes.path_mtu > IBV_MTU_256) {
-    list +=
-        text("; if small messages pass, a path MTU of {} is too large for the network", qp_.mtu());
-  }
-  return list;
+std::string Requester::why_silent() const {
+  return diagnose_silence(qp_, psn_of(unacked_), static_cast<std::uint32_t>(highest_ - unacked_));
+}
+
+/// A program whose timeout is long, or infinite, would otherwise hang with no word of why.
+void Requester::explain_long_wait() {
+  if (timer_.probes() != kProbesInASecond || (timeout() != 0s && timeout() < kLongTimeout) ||
+      std::exchange(has_explained_wait_, true))
+    return;
+  qp_.notices.explain("QP {:#x} is still waiting for {} to answer PSN {:#x}: {}", qp_.number,
+                      qp_.peer(), psn_of(unacked_).value(), why_silent());
+}
+
+void Requester::describe(QpSnapshot::Requester& out) const {
+  out = {psn_of(unacked_).value(),
+         static_cast<std::uint32_t>(next_ - unacked_),
+         answers_awaited_,
+         retries_,
+         rnr_retries_,
+         timer_.round_trip()};
 }
 
 void Requester::recover_loss(Instant now, Counter cause) {

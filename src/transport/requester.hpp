@@ -26,6 +26,7 @@ class Requester final : public Sender {
   bool is_drained() const override { return qp_.sends.head() == started_; }
   void handle_response(Instant now, const wire::Packet& packet) override;
   void handle_notification(Instant now) override;
+  void describe(QpSnapshot::Requester& out) const override;
   Instant next_deadline() const override;
   void handle_timeout(Instant now, bool peer_is_behind) override;
 
@@ -59,7 +60,8 @@ class Requester final : public Sender {
   void go_back();
   void recover_loss(Instant now, Counter cause);
   void give_up();
-  std::string things_to_check() const;
+  std::string why_silent() const;
+  void explain_long_wait();
   void release_window();
 
   Psn psn_of(Sequence sequence) const { return first_psn_ + static_cast<std::uint32_t>(sequence); }
@@ -89,6 +91,9 @@ class Requester final : public Sender {
 
   RetryTimer timer_;
   Instant rnr_wait_ends_ = kNever;
+  Duration rnr_waited_{};
+  Duration rnr_wait_to_explain_ = 1s;
+  bool has_explained_wait_ = false;
   std::uint8_t retries_ = 0;
   std::uint8_t rnr_retries_ = 0;
   bool is_probing_ = false;       ///< Send one packet, and wait for its answer.

@@ -298,6 +298,8 @@ void Responder::make_fatal_nak(Psn psn, const Rejection& rejection, wire::OutPac
   } else {
     qp_.fail(report.event, text("it refused a request from {}: {}", qp_.peer(), rejection.reason));
   }
+  qp_.last_error = rejection.reason;
+  if (qp_.witness != nullptr) qp_.witness->tell_about(qp_);
 }
 
 /// An SRQ's requests are not one peer's to count on.

@@ -16,6 +16,8 @@ class RetryTimer {
                           : std::max<Duration>(4096ns * (1LL << attribute), floor);
   }
 
+  int probes() const { return probes_; }
+  Duration round_trip() const { return round_trip_; }
   Instant deadline() const { return std::min(probe_at_, timeout_at_); }
 
   /// Something is in flight where nothing was. A timeout that is running keeps running.
@@ -48,7 +50,17 @@ class RetryTimer {
     start(now, timeout);
   }
 
-  void add_round_trip(Duration sample) { round_trip_ += (sample - round_trip_) / 8; }
+  void add_round_trip(Duration sample) {
+    late_answers_ = 0;
+    round_trip_ += (sample - round_trip_) / 8;
+  }
+
+  /// An answer came only after a probe, so it cannot be timed. The path may simply be slow, and
+  /// then only a longer wait will let one be.
+  void note_late_answer() {
+    if (probes_ > 0 && ++late_answers_ > 2)
+      round_trip_ = std::min(2 * std::max(round_trip_, kFirstProbe / 4), kLastProbe);
+  }
 
  private:
   static constexpr Duration kFirstProbe = 2ms;
@@ -59,6 +71,7 @@ class RetryTimer {
   Instant timeout_at_ = kNever;
   Duration round_trip_{};
   int probes_ = 0;
+  int late_answers_ = 0;
 };
 
 }  // namespace verbena

@@ -35,6 +35,7 @@ class Sender {
   virtual void handle_response(Instant /*now*/, const wire::Packet& /*packet*/) {}
   /// The peer says that our packets have met congestion.
   virtual void handle_notification(Instant /*now*/) {}
+  virtual void describe(QpSnapshot::Requester& /*out*/) const {}
   virtual Instant next_deadline() const { return kNever; }
   /// `peer_is_behind`: the peer process is alive, but has not yet got to what was last sent.
   virtual void handle_timeout(Instant /*now*/, bool /*peer_is_behind*/) {}

@@ -44,6 +44,8 @@ Attempt or_fail(Result<> result, ibv_wc_status status) {
 }  // namespace
 
 Attempt start_request(QpContext& qp, const SendWqe& wqe) {
+  if (wqe.forced_status != IBV_WC_SUCCESS) [[unlikely]]
+    return failed(wqe.forced_status, qp.blame_fault());
   const Accessor self{qp.domain, qp.number};
   if (wqe.opcode == IBV_WR_BIND_MW) {
     return or_fail(qp.memory.keys.bind(wqe.binding, self), IBV_WC_MW_BIND_ERR);
@@ -51,8 +53,9 @@ Attempt start_request(QpContext& qp, const SendWqe& wqe) {
   if (wqe.opcode == IBV_WR_LOCAL_INV) {
     return or_fail(qp.memory.keys.invalidate(wqe.trailer, self), IBV_WC_MW_BIND_ERR);
   }
-  if (wqe.length > limits::kMessageBytes) {
-    return failed(IBV_WC_LOC_LEN_ERR, "a message has at most 2 GiB; split it");
+  if (wqe.length > qp.port.model.message_bytes) {
+    return failed(IBV_WC_LOC_LEN_ERR,
+                  text("max_msg_sz is {}; split the message", qp.port.model.message_bytes));
   }
   if (qp.type == IBV_QPT_UD && wqe.length > qp.mtu()) {
     return failed(IBV_WC_LOC_LEN_ERR,

@@ -29,10 +29,14 @@ bool CompletionQueue::push(const Completion& completion, bool solicited) {
   return true;
 }
 
+void CompletionQueue::break_down() {
+  if (!std::exchange(has_overrun_, true)) notices_.raise(target_, IBV_EVENT_CQ_ERR);
+}
+
 bool CompletionQueue::make_room() {
   if (!options_.ignore_overrun) {
-    has_overrun_ = true;
-    notices_.raise(target_, IBV_EVENT_CQ_ERR);
+    break_down();
+    target_.on_overrun();
     notices_.explain(
         "CQ {} overran its {} entries (IBV_EVENT_CQ_ERR); poll it more often, or make "
         "it as large as the queues that feed it",

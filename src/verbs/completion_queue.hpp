@@ -55,6 +55,8 @@ class CompletionQueue {
   /// Adds an entry, which pollers see at the next Notices::publish(). False on overrun.
   [[nodiscard]] bool push(const Completion& completion, bool solicited);
   void arm(bool solicited_only);
+  /// Raises IBV_EVENT_CQ_ERR, and takes no more entries, as after an overrun.
+  void break_down();
   /// Holds an event back until `count` completions have come or `period` has passed.
   void moderate(std::uint16_t count, Duration period);
   /// Moves into a ring that was made for `entries`, which gets the old storage in exchange.

@@ -19,6 +19,7 @@ inline constexpr unsigned kRemoteAccess =
 enum class Backing : std::uint8_t {
   mapped,     ///< Checked at registration, and used directly.
   on_demand,  ///< May be unmapped at any time, so the kernel does the copying.
+  checked,    ///< Should stay mapped, but under --strict that is not taken on trust.
   null,       ///< Reads as zeros and forgets what is written.
 };
 

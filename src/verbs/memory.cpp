@@ -20,13 +20,24 @@ void store_tail_last(Bytes from, std::uint8_t* to) {
   std::memcpy(to + body, &from[body], kWord);
 }
 
-auto not_mapped(const void* address) {
-  return refuse(EFAULT,
-                "on-demand memory at {} is not mapped, or not with that protection; map it first",
-                address);
+bool needs_pager(Extent extent) {
+  return extent.backing == Backing::on_demand || extent.backing == Backing::checked;
 }
 
 }  // namespace
+
+tl::unexpected<Refusal> Memory::not_mapped(Extent extent) const {
+  const void* const address = extent.data;
+  if (extent.backing == Backing::on_demand) {
+    return refuse(EFAULT,
+                  "on-demand memory at {} is not mapped, or not with that protection; map it first",
+                  address);
+  }
+  on_unmapped(reinterpret_cast<std::uintptr_t>(address));
+  return refuse(EFAULT,
+                "the memory at {} was unmapped while it was registered; deregister it first",
+                address);
+}
 
 /// Calls `visit(extent, bytes done, bytes here)` for each piece, until it returns false.
 template <class Visit>
@@ -43,7 +54,7 @@ Result<> Memory::for_each_extent(Sges message, std::uint32_t offset, std::uint32
     VERBENA_CHECK(extent);
     extent->data += offset;
     const std::uint32_t here = std::min(sge.length - offset, size - done);
-    if (!visit(*extent, done, here)) return not_mapped(extent->data);
+    if (!visit(*extent, done, here)) return not_mapped(*extent);
     done += here;
     offset = 0;
   }
@@ -60,8 +71,7 @@ Result<> Memory::gather(Sges message, std::uint32_t offset, std::uint32_t size,
                            }
                            const MutableBytes copy = bounce_.slice(done, here);
                            out.append(copy);
-                           if (extent.backing == Backing::on_demand)
-                             return pager_.read(extent.data, copy);
+                           if (needs_pager(extent)) return pager_.read(extent.data, copy);
                            std::ranges::fill(copy, 0);
                            return true;
                          });
@@ -74,8 +84,7 @@ Result<> Memory::scatter(Sges message, std::uint32_t offset, Bytes bytes,
                            const Bytes piece = bytes.subspan(done, here);
                            if (extent.backing == Backing::mapped)
                              store_tail_last(piece, extent.data);
-                           return extent.backing != Backing::on_demand ||
-                                  pager_.write(piece, extent.data);
+                           return !needs_pager(extent) || pager_.write(piece, extent.data);
                          });
 }
 
@@ -90,7 +99,7 @@ Result<std::uint64_t*> Memory::word(std::uint64_t address, std::uint32_t key,
                   address);
   }
   auto* const word = reinterpret_cast<std::uint64_t*>(extent->data);
-  if (extent->backing == Backing::on_demand && !pager_.is_writable(word)) return not_mapped(word);
+  if (needs_pager(*extent) && !pager_.is_writable(word)) return not_mapped(*extent);
   return word;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "base/buffer.hpp"
 #include "base/gather.hpp"
 #include "verbs/key_table.hpp"
@@ -34,11 +36,15 @@ class Memory {
   Result<std::uint64_t*> word(std::uint64_t address, std::uint32_t key, const Accessor& accessor);
 
   KeyTable keys;
+  /// Hears of checked memory that has been unmapped.
+  std::function<void(std::uintptr_t address)> on_unmapped;
 
  private:
   template <class Visit>
   Result<> for_each_extent(Sges message, std::uint32_t offset, std::uint32_t size,
                            const Accessor& accessor, Visit visit);
+
+  tl::unexpected<Refusal> not_mapped(Extent extent) const;
 
   Pager& pager_;
   Buffer<std::uint8_t> bounce_{Gather::kMaxSize};  ///< For what cannot be pointed at.

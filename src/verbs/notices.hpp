@@ -19,6 +19,9 @@ class EventTarget {
   virtual ~EventTarget() = default;
   virtual void on_async_event(ibv_event_type type) = 0;
   virtual void on_completion_event() {}
+  // These two are told at once.
+  virtual void on_overrun() {}
+  virtual void on_removal() {}
 };
 
 /// What the protocol core has to tell the program. It is held back until the packets of the same

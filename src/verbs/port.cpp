@@ -10,11 +10,12 @@ constexpr std::uint32_t kFlowLabelMask = IB_GRH_FLOWLABEL_MASK;
 constexpr std::uint8_t kDefaultHopLimit = 64;
 
 Result<> add_global_route(const Port& port, const ibv_global_route& route, Envelope& envelope) {
-  if (route.sgid_index >= port.gids.size() || port.gids[route.sgid_index].gid.is_zero()) {
+  const std::vector<GidEntry> table = port.shown_gids();
+  if (route.sgid_index >= table.size() || table[route.sgid_index].gid.is_zero()) {
     return refuse(EINVAL, "{} has no GID at index {}; ibv_devinfo -v lists those it has", port.name,
                   route.sgid_index);
   }
-  envelope.source = port.gids[route.sgid_index].gid;
+  envelope.source = table[route.sgid_index].gid;
   envelope.destination = Gid::from_bytes(route.dgid.raw);
   envelope.flow_label = route.flow_label & kFlowLabelMask;
   envelope.traffic_class = route.traffic_class;
@@ -23,6 +24,23 @@ Result<> add_global_route(const Port& port, const ibv_global_route& route, Envel
     return refuse(EINVAL, "the destination GID is zero; set grh.dgid to the peer's GID");
   }
   return {};
+}
+
+/// A link-local address first, and each address once for each version of RoCE.
+std::vector<GidEntry> as_on_a_card(std::vector<GidEntry> addresses, Model::Gids versions) {
+  addresses.erase(addresses.begin());
+  const auto link_local = std::ranges::find_if(addresses, [](const GidEntry& entry) {
+    return (entry.gid.is_zero() ? entry.former : entry.gid).is_link_local();
+  });
+  if (link_local != addresses.end()) std::rotate(addresses.begin(), link_local, link_local + 1);
+
+  std::vector<GidEntry> table;
+  for (const GidEntry& entry : addresses) {
+    if (versions != Model::Gids::roce_v2) table.emplace_back(entry).is_roce_v1 = true;
+    if (versions != Model::Gids::roce_v1) table.push_back(entry);
+  }
+  table.resize(std::min<std::size_t>(table.size(), limits::kGids));
+  return table;
 }
 
 }  // namespace
@@ -38,13 +56,26 @@ unsigned Port::interface_of(const Gid& gid) const {
 }
 
 std::vector<GidEntry> Port::shown_gids() const {
+  if (kind == LinkKind::roce && model.gids != Model::Gids::ours)
+    return as_on_a_card(gids, model.gids);
   if (!is_iwarp()) return gids;
   GidEntry entry{{}, gids[0].interface, gids[0].interface_index};
   std::ranges::copy(mac, entry.gid.bytes.begin());
   return {entry};
 }
 
+std::uint8_t Port::index_of(const Gid& gid) const {
+  const std::vector<GidEntry> table = shown_gids();
+  const auto found = std::ranges::find_if(table, [&](const GidEntry& entry) {
+    return entry.gid == gid && !(entry.is_roce_v1 && model.gids == Model::Gids::both_versions);
+  });
+  return static_cast<std::uint8_t>(found - table.begin());
+}
+
 bool Port::is_local(const Gid& destination) const {
+  // No wire leads to the link-local address that a card's layout makes up for a loopback interface.
+  if (!home.is_zero() && model.gids != Model::Gids::ours && destination.is_link_local())
+    return true;
   if (kind == LinkKind::ib) return true;
   if (wire_only) return false;
   return destination.is_loopback() ||
@@ -96,6 +127,10 @@ Result<> check_port_number(std::uint32_t number) {
 std::string destination_of(const Envelope& envelope) {
   if (envelope.destination_lid != 0) return text("LID {:#x}", envelope.destination_lid);
   return to_string(envelope.destination);
+}
+
+std::string source_of(const Envelope& envelope) {
+  return destination_of({.destination = envelope.source, .destination_lid = envelope.source_lid});
 }
 
 }  // namespace verbena

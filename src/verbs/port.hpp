@@ -8,10 +8,12 @@
 
 #include "base/envelope.hpp"
 #include "base/result.hpp"
+#include "verbs/model.hpp"
 
 namespace verbena {
 
 enum class LinkKind : std::uint8_t { roce, ib, iwarp };
+inline constexpr std::array<std::string_view, 3> kLinkNames{"roce", "ib", "iwarp"};
 
 /// What an iWARP device asks of its connections.
 struct MpaOptions {
@@ -26,6 +28,7 @@ struct GidEntry {
   std::string interface;  ///< Empty on InfiniBand.
   unsigned interface_index = 0;
   Gid former;  ///< The address that an empty slot last had, and keeps it for.
+  bool is_roce_v1 = false;
 
   bool operator==(const GidEntry&) const = default;
 };
@@ -53,6 +56,15 @@ struct Port {
   bool wire_only = false;
   Congestion congestion = Congestion::dcqcn;
   MpaOptions mpa;
+  Model model;
+
+  /// What fault rules say of it.
+  struct Imposed {
+    bool is_down = false;
+    bool is_unplugged = false;
+    Gid address;
+  };
+  Imposed imposed;
 
   // These follow the interface.
   std::vector<GidEntry> gids;
@@ -64,8 +76,11 @@ struct Port {
   const GidEntry* find_gid(const Gid& gid) const;
   /// The interface of one of its addresses or, for any other, of its first.
   unsigned interface_of(const Gid& gid) const;
-  /// The GID table as programs see it. An iWARP card has just one entry: its Ethernet address.
+  /// The GID table as programs see it, laid out as the model's. An iWARP card has just one entry:
+  /// its Ethernet address.
   std::vector<GidEntry> shown_gids() const;
+  /// The index that programs are to use for an address. It is past the table if there is none.
+  std::uint8_t index_of(const Gid& gid) const;
   /// Whether packets to this address go through shared memory.
   bool is_local(const Gid& destination) const;
 
@@ -83,7 +98,9 @@ constexpr bool pkeys_match(std::uint16_t a, std::uint16_t b) {
   return ((a ^ b) & ~Port::kFullMember) == 0 && ((a | b) & Port::kFullMember) != 0;
 }
 
-/// Where an envelope leads, for a person: an address or a LID.
+/// Where an envelope leads, and where it comes from, for a person: an address or a LID.
 std::string destination_of(const Envelope& envelope);
+
+std::string source_of(const Envelope& envelope);
 
 }  // namespace verbena

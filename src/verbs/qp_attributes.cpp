@@ -56,8 +56,9 @@ class Change {
     VERBENA_CHECK(copy(IBV_QP_MIN_RNR_TIMER, &A::min_rnr_timer, kMaxTimer));
     VERBENA_CHECK(copy(IBV_QP_RETRY_CNT, &A::retry_cnt, kMaxRetries));
     VERBENA_CHECK(copy(IBV_QP_RNR_RETRY, &A::rnr_retry, kMaxRetries));
-    VERBENA_CHECK(copy(IBV_QP_MAX_QP_RD_ATOMIC, &A::max_rd_atomic, limits::kReadDepth));
-    VERBENA_CHECK(copy(IBV_QP_MAX_DEST_RD_ATOMIC, &A::max_dest_rd_atomic, limits::kReadDepth));
+    VERBENA_CHECK(copy(IBV_QP_MAX_QP_RD_ATOMIC, &A::max_rd_atomic, port_.model.initiator_depth));
+    VERBENA_CHECK(
+        copy(IBV_QP_MAX_DEST_RD_ATOMIC, &A::max_dest_rd_atomic, port_.model.responder_depth));
     VERBENA_CHECK(copy(IBV_QP_ALT_PATH, &A::alt_pkey_index, port_.pkeys.size() - 1));
     VERBENA_CHECK(copy(IBV_QP_ALT_PATH, &A::alt_timeout, kMaxTimer));
     VERBENA_CHECK(copy(IBV_QP_RATE_LIMIT, &A::rate_limit, limits::kKilobitsPerSecond));
@@ -146,6 +147,7 @@ Result<QpAttributes> QpAttributes::changed(const ibv_qp_attr& change, unsigned m
   if ((mask & IBV_QP_CAP) != 0) {
     return refuse(EOPNOTSUPP, "a QP cannot be resized; create it with the capacity it needs");
   }
+  if ((mask & IBV_QP_RATE_LIMIT) != 0) VERBENA_CHECK(port.model.require(kRateLimit));
   if ((mask & IBV_QP_CUR_STATE) != 0 && change.cur_qp_state != qp_state) {
     return refuse(EINVAL, "cur_qp_state says {}, but the QP is in {}", name(change.cur_qp_state),
                   name(qp_state));

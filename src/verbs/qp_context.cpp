@@ -6,21 +6,6 @@
 #include "verbs/names.hpp"
 
 namespace verbena {
-namespace {
-
-Result<> check_for_iwarp(const ibv_send_wr& request) {
-  if (!is_in_iwarp(number_in<std::uint32_t>(request.opcode))) {
-    return refuse(EINVAL, "iWARP has no {}; use plain sends, writes and reads",
-                  name(request.opcode));
-  }
-  if (request.opcode == IBV_WR_RDMA_READ && request.num_sge > 1) {
-    return refuse(EINVAL, "a read has {} buffers, but on iWARP max_sge_rd is 1; split it",
-                  request.num_sge);
-  }
-  return {};
-}
-
-}  // namespace
 
 QpContext::QpContext(const QpParts& parts)
     : QpParts{parts},
@@ -34,8 +19,13 @@ std::string QpContext::peer() const {
 Result<> QpContext::post_send(const ibv_send_wr& request) {
   if (state() < IBV_QPS_RTS)
     return refuse(EINVAL, "it is in {}; move it to RTS first", name(state()));
-  if (port.is_iwarp()) [[unlikely]]
-    VERBENA_CHECK(check_for_iwarp(request));
+  const auto opcode = number_in<std::uint32_t>(request.opcode);
+  if (!port.model.has(features_of_opcode(opcode))) [[unlikely]]
+    return port.model.require(features_of_opcode(opcode), EINVAL);
+  if (opcode == IBV_WR_RDMA_READ && std::cmp_greater(request.num_sge, port.model.read_sges)) {
+    return refuse(EINVAL, "a read has {} buffers, but max_sge_rd is {}; split it", request.num_sge,
+                  port.model.read_sges);
+  }
   return sends.post(request);
 }
 
@@ -129,6 +119,7 @@ void QpContext::enter(ibv_qp_state error_state, std::string_view what) {
   const std::uint32_t flushed = flush();
   const bool takes_from_srq = srq != nullptr || xrc_inboxes != nullptr;
   if (error_state == IBV_QPS_ERR && takes_from_srq) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+  last_error = what;
   if (what.empty()) return;
   notices.explain("QP {:#x}: {}. The QP is now in {}{}", number, what, name(error_state),
                   flushed == 0 ? "" : text(", and flushed {}", counted(flushed, "request")));
@@ -150,7 +141,7 @@ std::uint32_t QpContext::flush() {
 void QpContext::settle_errors() {
   if (overrun_cq_ != nullptr && state() != IBV_QPS_ERR) {
     fail(IBV_EVENT_QP_FATAL,
-         text("a completion was lost because CQ {} has overrun; make a larger one",
+         text("a completion was lost because CQ {} has overrun or failed; make a larger one",
               overrun_cq_->number()));
   }
   if (flush() > 0 && !std::exchange(has_explained_late_posts_, true)) {

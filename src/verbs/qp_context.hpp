@@ -2,6 +2,7 @@
 
 #include "base/counters.hpp"
 #include "verbs/qp_attributes.hpp"
+#include "verbs/qp_snapshot.hpp"
 #include "verbs/receive_queue.hpp"
 #include "verbs/send_queue.hpp"
 
@@ -39,10 +40,20 @@ class QpContext : public QpParts {
   explicit QpContext(const QpParts& parts);
 
   Qpn number = 0;
+  std::uint32_t ordinal = 0;  ///< 1 for the first that the process created.
   QpAttributes attributes;
   SendQueue sends;
   Counters counters;
   Counters* port_counters = nullptr;
+  Witness* witness = nullptr;
+  std::string last_error;
+  std::string last_fault;  ///< The rule that last lost a packet of it, or made it fail.
+  /// What a fault rule does to the packet that is being handled.
+  struct Sabotage {
+    bool finds_no_receive = false;
+    ibv_wc_status receive_status = IBV_WC_SUCCESS;
+  };
+  Sabotage sabotage;
 
   ibv_qp_state state() const { return attributes.qp_state; }
   bool can_receive() const { return state() >= IBV_QPS_RTR && state() <= IBV_QPS_SQE; }
@@ -55,6 +66,11 @@ class QpContext : public QpParts {
 
   /// "QP 0x10020 at 192.0.2.1": the other end, for a person.
   std::string peer() const;
+
+  std::string blame_fault() const { return text("the fault rule \"{}\" says so", last_fault); }
+  Testimony peer_testimony() const {
+    return witness != nullptr ? witness->hear_about_peer(*this) : Testimony{};
+  }
 
   void count(Counter counter, std::uint64_t amount = 1) {
     counters[counter] += amount;

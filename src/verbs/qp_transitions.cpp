@@ -151,7 +151,7 @@ Result<> check_iwarp_transition(ibv_qp_state from, ibv_qp_state to, unsigned mas
                   "an iWARP QP is connected by rdma_cm alone; use that (for perftest, -R), or "
                   "leave out --link iwarp");
   }
-  if ((mask & IBV_QP_RATE_LIMIT) != 0) return refuse(EOPNOTSUPP, "iWARP QPs take no rate limit");
+
   const bool is_idle = from <= IBV_QPS_RTR && to <= IBV_QPS_RTR;
   const bool ends =
       to == IBV_QPS_RESET || to == IBV_QPS_ERR || (to == IBV_QPS_SQD && from == IBV_QPS_RTS);

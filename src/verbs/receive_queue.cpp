@@ -39,6 +39,7 @@ void ReceiveQueue::take(Receive& receive, Notices& notices) {
     receive.capacity += sge.length;
   }
   oldest_ = slot(1);
+  ++head_;
   if (--posted_ < limit_) {
     limit_ = 0;
     notices.raise(*limit_target_, IBV_EVENT_SRQ_LIMIT_REACHED);

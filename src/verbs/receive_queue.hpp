@@ -43,6 +43,8 @@ class ReceiveQueue {
   std::uint32_t depth() const { return static_cast<std::uint32_t>(ring_.requests.size()); }
   std::uint32_t max_sge() const { return max_sge_; }
   std::uint32_t posted() const { return posted_; }
+  /// How many requests have ever been taken.
+  std::uint64_t head() const { return head_; }
   Occupancy& occupancy() { return occupancy_; }
 
   Result<> post(const ibv_recv_wr& request);
@@ -66,6 +68,7 @@ class ReceiveQueue {
   Domain domain_;
   std::uint32_t max_sge_;
   Ring ring_;
+  std::uint64_t head_ = 0;
   std::uint32_t oldest_ = 0;
   std::uint32_t posted_ = 0;
   Occupancy occupancy_;

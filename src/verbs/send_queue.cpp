@@ -59,6 +59,7 @@ Result<> SendQueue::post(const ibv_send_wr& request) {
   SendWqe& wqe = (*this)[tail_];
   wqe.wr_id = request.wr_id;
   wqe.opcode = request.opcode;
+  wqe.forced_status = IBV_WC_SUCCESS;
   wqe.flags = request.send_flags | (signal_all_ ? IBV_SEND_SIGNALED : 0);
   VERBENA_CHECK(store_buffers(request, wqe));
   VERBENA_CHECK(store_target(request, wqe));
@@ -125,6 +126,15 @@ Result<> SendQueue::store_target(const ibv_send_wr& request, SendWqe& wqe) const
 Result<> SendQueue::refuse_full() const {
   const auto pending = static_cast<std::uint32_t>(tail_ - head_);
   const std::uint32_t used = capacity_.max_send_wr;
+  std::uint32_t unsignaled = silent_;
+  for (std::uint64_t index = head_; index != tail_; ++index)
+    unsignaled += (*this)[index].has(IBV_SEND_SIGNALED) ? 0U : 1U;
+  if (used > 0 && unsignaled == used) {
+    return refuse(ENOMEM,
+                  "the send queue is full of {}, and only a polled completion frees their slots; "
+                  "set IBV_SEND_SIGNALED on some before it fills",
+                  counted(used, "unsignaled request"));
+  }
   return refuse(
       ENOMEM,
       "the send queue is full: of its {}, {} are in progress, {} finished unsignaled and "

@@ -17,6 +17,7 @@ class SendQueue {
 
   std::uint64_t head() const { return head_; }
   std::uint64_t tail() const { return tail_; }
+  std::uint32_t slots_used() const { return occupancy_.used(); }
   bool empty() const { return head_ == tail_; }
   SendWqe& operator[](std::uint64_t index) const { return wqes_[index & (wqes_.size() - 1)]; }
   Sges buffers(std::uint64_t index) const { return data(index).first((*this)[index].sge_count); }

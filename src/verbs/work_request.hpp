@@ -59,12 +59,6 @@ constexpr bool offers(ibv_qp_type type, std::uint32_t opcode) {
   return kRequestTraits[opcode].services >= needed;
 }
 
-/// Whether iWARP has it too. It has no immediate data and no atomics.
-constexpr bool is_in_iwarp(std::uint32_t opcode) {
-  return offers(IBV_QPT_RC, opcode) && !kRequestTraits[opcode].is_word &&
-         opcode != IBV_WR_SEND_WITH_IMM && opcode != IBV_WR_RDMA_WRITE_WITH_IMM;
-}
-
 /// A send request in its queue. Its scatter list or inline data lies beside it.
 struct SendWqe {
   struct Remote {
@@ -92,6 +86,7 @@ struct SendWqe {
   std::uint32_t sge_count;
   std::uint32_t trailer;  ///< Immediate data in host order, or the key to invalidate.
   std::uint32_t srq_number;
+  ibv_wc_status forced_status;  ///< What a fault rule makes it end in.
   union {
     Remote remote;
     Datagram datagram;

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/gid.hpp"
-#include "base/qpn.hpp"
+#include "wire/packet.hpp"
 
 /// The management datagrams of InfiniBand's connection manager, which RoCE uses too.
 namespace verbena::wire {
@@ -12,6 +12,17 @@ namespace verbena::wire {
 inline constexpr Qpn kManagementQpn = 1;
 inline constexpr std::uint32_t kManagementQkey = 0x8001'0000;
 inline constexpr std::uint16_t kDefaultPkey = 0xFFFF;
+
+/// What heads the packet that carries one.
+constexpr Header management_header(Psn psn) {
+  return {.opcode = opcode(Service::ud, Operation::send),
+          .migrated = true,
+          .pkey = kDefaultPkey,
+          .destination = kManagementQpn,
+          .psn = psn,
+          .qkey = kManagementQkey,
+          .source = kManagementQpn};
+}
 
 /// A big-endian number in a message, placed as the specification's tables place it.
 struct Field {

@@ -13,14 +13,6 @@ constexpr unsigned kIpv4ChecksumAt = 10;
 constexpr uint8_t kNextIsUdp = 17;
 constexpr uint8_t kNextIsBth = 0x1B;
 
-uint16_t ipv4_checksum(Bytes header) {
-  Reader in{header};
-  uint32_t sum = 0;
-  for (unsigned word = 0; word < kIpv4HeaderSize / 2; ++word) sum += in.take<uint16_t>();
-  while (sum > 0xFFFF) sum = (sum & 0xFFFF) + (sum >> 16);
-  return static_cast<uint16_t>(~sum);
-}
-
 Envelope parse_ipv4(Bytes header) {
   Reader addresses{header.last(8)};
   return {.source = Gid::from_ipv4(addresses.take<uint32_t>()),
@@ -39,6 +31,14 @@ Envelope parse_grh(std::span<const uint8_t, kGrhSize> header) {
 }
 
 }  // namespace
+
+uint16_t internet_checksum(Bytes words) {
+  Reader in{words};
+  uint32_t sum = 0;
+  for (std::size_t word = 0; word < words.size() / 2; ++word) sum += in.take<uint16_t>();
+  while (sum > 0xFFFF) sum = (sum & 0xFFFF) + (sum >> 16);
+  return static_cast<uint16_t>(~sum);
+}
 
 void encode_ipv4(const Envelope& envelope, uint16_t identification, std::size_t udp_size,
                  MutableBytes out) {
@@ -73,7 +73,7 @@ DatagramPrefix datagram_prefix(const Envelope& envelope, std::size_t transport_s
   if (is_roce && envelope.destination.is_ipv4()) {
     const MutableBytes header = MutableBytes{prefix}.last(kIpv4HeaderSize);
     encode_ipv4(envelope, 0, size, header);
-    Writer{header.subspan(kIpv4ChecksumAt)}.put<uint16_t>(ipv4_checksum(header));
+    Writer{header.subspan(kIpv4ChecksumAt)}.put<uint16_t>(internet_checksum(header));
   } else {
     encode_grh(envelope, size, prefix);
   }
@@ -82,7 +82,7 @@ DatagramPrefix datagram_prefix(const Envelope& envelope, std::size_t transport_s
 
 std::optional<Envelope> parse_prefix(std::span<const uint8_t, kGrhSize> prefix) {
   const Bytes ipv4 = prefix.last<kIpv4HeaderSize>();
-  if (ipv4[0] == kIpv4WithoutOptions && ipv4_checksum(ipv4) == 0) return parse_ipv4(ipv4);
+  if (ipv4[0] == kIpv4WithoutOptions && internet_checksum(ipv4) == 0) return parse_ipv4(ipv4);
   if (prefix[0] >> 4 == 6) return parse_grh(prefix);
   return std::nullopt;
 }

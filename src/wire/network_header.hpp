@@ -14,6 +14,9 @@ inline constexpr unsigned kUdpHeaderSize = 8;
 inline constexpr unsigned kIcrcSize = 4;
 inline constexpr std::uint32_t kFlowLabelMask = 0xF'FFFF;
 
+/// Of an even number of bytes.
+std::uint16_t internet_checksum(Bytes words);
+
 /// Writes the IPv4 header of a UDP datagram that may not be fragmented, with a zero checksum.
 void encode_ipv4(const Envelope& envelope, std::uint16_t identification, std::size_t udp_size,
                  MutableBytes out);

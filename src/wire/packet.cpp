@@ -111,4 +111,19 @@ void encode(const Header& header, uint32_t payload_size, MutableBytes out) {
   encode_extensions(writer, header.traits(), header);
 }
 
+Packet part_of_train(const Packet& train, uint32_t nth) {
+  const OpcodeTraits& traits = train.header.traits();
+  const Bytes rest = train.payload.subspan(nth * train.train_mtu);
+  const bool is_end = rest.size() <= train.train_mtu;
+  const bool last = traits.last() && is_end;
+  Packet part{train.header, is_end ? rest : rest.first(train.train_mtu), train.envelope};
+  part.header.opcode =
+      opcode(traits.service, traits.operation, position(traits.first() && nth == 0, last),
+             last ? traits.trailer : Trailer::none);
+  part.header.psn = train.header.psn + nth;
+  part.header.solicited = train.header.solicited && is_end;
+  part.header.ack_requested = train.header.ack_requested && is_end;
+  return part;
+}
+
 }  // namespace verbena::wire

@@ -68,6 +68,7 @@ struct OutPacket {
   Header header;
   const Envelope* envelope = nullptr;
   std::uint32_t mtu = 0;
+  bool is_corrupt = false;  ///< It is to arrive with a wrong ICRC.
   Gather payload;
 };
 
@@ -75,6 +76,9 @@ struct OutPacket {
 constexpr std::uint32_t packet_count(std::uint32_t bytes, std::uint32_t mtu) {
   return bytes == 0 ? 1 : ((bytes - 1) >> std::countr_zero(mtu)) + 1;
 }
+
+/// The `nth` of the packets that a wire would carry in place of a train.
+Packet part_of_train(const Packet& train, std::uint32_t nth);
 
 /// The zeros that round a payload up to whole words on the wire.
 constexpr std::uint32_t padding(std::uint32_t payload_size) { return -payload_size & 3; }

@@ -50,6 +50,12 @@ def linked():
         yield made
 
 
+@pytest.fixture(params=["local", "wire"])
+def either_link(request):
+    """This machine, on each of its links."""
+    return hosts.Host(options=["--wire"] if request.param == "wire" else [], fabric=request.param)
+
+
 @pytest.fixture(params=["local", "wire", "veth"])
 def ends(request):
     """The server's and the client's machine, on each link."""

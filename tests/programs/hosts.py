@@ -53,6 +53,7 @@ class Outcome:
 
     def _lines(self, summary):
         ours = re.findall(r"^verbena: .*", self.err, re.MULTILINE)
+        ours = [line for line in ours if not line.startswith("verbena: strict: warning")]
         return [line for line in ours if summary == bool(re.match(r"verbena: \w+: \w+=\d", line))]
 
     def check(self):
@@ -125,6 +126,11 @@ class Host:
 
     def run(self, *program, **arguments):
         with self.start(*program, **arguments) as process:
+            return process.finish()
+
+    def ask(self, subcommand, *arguments):
+        """Runs a command of Verbena's that acts on this fabric's programs."""
+        with Process([*self.prefix, self.verbena, subcommand, "--fabric", self.fabric, *arguments]) as process:
             return process.finish()
 
     def listens_on(self, port):

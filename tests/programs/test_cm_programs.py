@@ -131,6 +131,7 @@ def test_long_messages_are_right_when_two_percent_of_packets_are_lost(algorithm)
                       "add rule ip lossy in udp dport 4791 numgen random mod 100 < 2 drop")
         outcomes = run_cm_pair(ends, "rping -s -V -C 200 -S 60000", "rping -c -a {address} -V -C 200 -S 60000")
     assert sum(outcome.counters["retransmissions"] for outcome in outcomes) > 200
+    assert outcomes[0].counters["receives_completed"] == 2 * 200
 
 
 def test_a_killed_process_disconnects_its_peer(ends):

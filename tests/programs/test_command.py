@@ -75,6 +75,11 @@ def test_env_sets_a_shell_up_and_keeps_text_as_text(host):
     (["--device", "a b"], "a name has"),
     (["--link", "token-ring"], "choose roce"),
     (["--wier"], "--wier"),
+    (["--fault", "drop=1%,opcode=akc"], '"opcode=akc": choose send, write'),
+    (["--fault", "drop,device=mlx5_0"], "there is no device mlx5_0; choose verbena0"),
+    (["--fault", "drop", "--link", "iwarp"], "spoil them with nft or tc"),
+    (["--like", "connectx9"], "choose verbena, connectx3, connectx6, e810 or rxe"),
+    (["--capture", "/no/such/folder/file"], "cannot write the capture"),
 ])
 def test_a_mistake_is_refused_before_the_program_starts(options, words):
     outcome = verbena("run", *options, "--", "echo", "started")

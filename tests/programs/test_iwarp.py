@@ -39,7 +39,7 @@ def test_the_device_is_an_iwarp_card_and_opens_no_port_by_itself(isolated):
     host = isolated.with_options("--link", "iWARP")
     described = host.run("ibv_devinfo", "-v").check().out
     assert "iWARP" in described and "ATOMIC_NONE" in described
-    assert "only RC QPs" in host.run("ibv_ud_pingpong").explanations[0]
+    assert "iWARP has no UD QPs" in host.run("ibv_ud_pingpong").explanations[0]
     with hold_device(host):
         assert isolated.plain("ss", "-Hatuwn") == ""
 

@@ -27,6 +27,7 @@ struct StreamPair : Pair {
                       std::uint64_t seed = 1)
       : Pair{{}, {}, seed}, near{a, agreement, true}, far{b, agreement, false} {
     a.host.port.kind = b.host.port.kind = LinkKind::iwarp;
+    a.host.port.model = Model{}.over_iwarp();
     a.aim_at(b);
     b.aim_at(a);
   }

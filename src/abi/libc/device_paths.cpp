@@ -35,8 +35,11 @@ bool is_device_path(std::string_view path) {
 Redirected::Redirected(const char* path) : path_{path} {
   if (path == nullptr || path[0] != '/' || !is_device_path(path)) return;
   const int error_before = errno;
-  const auto root = run_verb([] {
-    return Settings::from_variables(Settings::environment()).and_then(control::find_tree);
+  const auto root = run_verb([path] {
+    return Settings::from_variables(Settings::environment())
+        .and_then([path](const Settings& settings) {
+          return control::find_tree(settings, std::strstr(path, "counters") != nullptr);
+        });
   });
   if (root) {
     moved_ = *root + path;

@@ -29,7 +29,7 @@ bool has_only_loopback() {
   const Engine::Hold hold{engine()};
   return std::ranges::all_of(engine().ports(), [](const Port& port) {
     return std::ranges::all_of(port.gids, [](const GidEntry& entry) {
-      return entry.gid.is_loopback() || entry.gid.is_zero();
+      return entry.gid.is_loopback() || entry.gid.is_zero() || entry.gid.is_link_local();
     });
   });
 }

@@ -50,7 +50,10 @@ bool is_wildcard(Ports ports, const cm::Endpoint& endpoint) {
 
 Result<Binding> find_device(Ports ports, const Gid& address) {
   for (const Port& port : ports) {
-    if (port.find_gid(address) != nullptr) return from(port, address);
+    if (port.find_gid(address) == nullptr) continue;
+    if (port.imposed.is_unplugged)
+      return refuse(ENODEV, "{} is unplugged; run verbena fault plug", port.name);
+    return from(port, address);
   }
   if (!is_this_machine(ports, address)) {
     return refuse(EADDRNOTAVAIL,
@@ -93,7 +96,8 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
 
 std::optional<Binding> find_receiver(Ports ports, const cm::Way& arrival) {
   const auto port = std::ranges::find_if(ports, [&](const Port& each) {
-    return each.is_addressed_by(arrival.envelope) && (!arrival.is_wire || !each.netdev.empty());
+    return !each.imposed.is_unplugged && each.is_addressed_by(arrival.envelope) &&
+           (!arrival.is_wire || !each.netdev.empty());
   });
   if (port == ports.end()) return std::nullopt;
   Binding device{&*port, arrival.reversed().envelope};

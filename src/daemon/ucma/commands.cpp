@@ -451,6 +451,7 @@ Answer run_command(Switchboard& switchboard, Session& session, std::uint32_t cha
           header.cmd);
   if (!result) answer.reply = control::refusal(result.error());
   switchboard.settle();
+  answer.reply.messages_lost = std::exchange(session.tap->messages_lost, 0);
   answer.reply.is_channel_dry = found->second.has_run_dry();
   return answer;
 }

@@ -9,6 +9,7 @@
 
 #include "cm/connection.hpp"
 #include "cm/terms.hpp"
+#include "daemon/ucma/message_tap.hpp"
 #include "daemon/wire_ports.hpp"
 #include "verbs/port.hpp"
 
@@ -80,6 +81,7 @@ struct Identifier {
   std::optional<cm::Terms> theirs;
 
   bool has_lost_address = false;
+  bool has_lost_device = false;
 
   bool is_iwarp() const;
   /// An IPv6 socket address also takes IPv4 unless it is told not to.
@@ -144,6 +146,7 @@ class SmallNumbers {
 /// One process's dealings with the connection manager.
 struct Session {
   std::span<const Port> ports;
+  std::shared_ptr<MessageTap> tap;
   std::map<std::uint32_t, Channel> channels;
   SmallNumbers numbers;
   std::map<std::uint32_t, Identifier> identifiers;

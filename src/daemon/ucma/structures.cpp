@@ -7,15 +7,9 @@ using cm::Transport;
 
 constexpr std::uint8_t kExactly = 2;  // The selector of a path record's field.
 
-/// Past the table if the address has gone, so that using it fails.
-std::uint8_t gid_index(const Port& port, const Gid& gid) {
-  return static_cast<std::uint8_t>(std::ranges::find(port.gids, gid, &GidEntry::gid) -
-                                   port.gids.begin());
-}
-
 ib_uverbs_ah_attr address_vector(const Port& port, const Envelope& path) {
   ib_uverbs_ah_attr vector{.grh = {.flow_label = path.flow_label,
-                                   .sgid_index = gid_index(port, path.source),
+                                   .sgid_index = port.index_of(path.source),
                                    .hop_limit = path.hop_limit,
                                    .traffic_class = path.traffic_class},
                            .dlid = path.destination_lid,

@@ -28,6 +28,14 @@ std::string explain_rejection(const Identifier& id, int reason) {
   }
 }
 
+std::string explain_silence(const Identifier& id) {
+  if (!id.device.port->is_up) return text("the port of {} is down", id.device.port->name);
+  if (const std::string& rule = id.session.tap->last_loss; !rule.empty())
+    return text("messages are being lost to the fault rule \"{}\"", rule);
+  return "check that its program runs, with --netdev or --wire, and that no firewall drops UDP "
+         "port 4791";
+}
+
 /// Puts the peer's terms in the member of the event's union that the id's transport reads.
 void add_terms(PendingEvent& event, const Identifier& id, const cm::Terms& terms,
                std::uint8_t retry_count = 0) {
@@ -85,10 +93,8 @@ PendingEvent translate(Identifier& id, const cm::Event& event) {
       return event_for(id, EventType::time_wait_exit);
     default:
       return event_for(id, EventType::unreachable, -ETIMEDOUT,
-                       text("RDMA_CM_EVENT_UNREACHABLE: {} does not answer; check that its program "
-                            "runs, with --netdev "
-                            "or --wire, and that no firewall drops UDP port 4791",
-                            to_string(id.destination)));
+                       text("RDMA_CM_EVENT_UNREACHABLE: {} does not answer; {}",
+                            to_string(id.destination), explain_silence(id)));
   }
 }
 
@@ -151,7 +157,7 @@ void Switchboard::destroy(Identifier& id) {
   if (id.connection) {
     owners_.erase(*id.connection);
     agent_.release(os::now(), *id.connection);
-    farewells_[*id.connection] = std::move(id.leases);
+    (farewells_[*id.connection] = party_of(id)).leases = std::move(id.leases);
   }
   calls.forget(id);
   ports.release(id);
@@ -176,6 +182,10 @@ void Switchboard::follow_devices(Session& session) {
   for (auto& [handle, id] : session.identifiers) {
     // An address that cannot be had is reported by the program's own device.
     if (id.state == State::listening) id.is_iwarp() ? calls.listen(id) : open_wire(id);
+    if (id.device.port != nullptr && id.device.port->imposed.is_unplugged && id.uid != 0 &&
+        !std::exchange(id.has_lost_device, true)) {
+      id.channel->push(event_for(id, EventType::device_removal));
+    }
     const bool is_lost =
         id.device.port != nullptr && id.device.port->find_gid(id.device.path.source) == nullptr;
     if (std::exchange(id.has_lost_address, is_lost) || !is_lost || id.uid == 0) continue;
@@ -202,18 +212,59 @@ Result<> Switchboard::act(Identifier& id,
                 to_string(id.destination));
 }
 
-void Switchboard::handle(const cm::Message& message) { agent_.handle(os::now(), message); }
+Switchboard::Party Switchboard::party_of(std::optional<cm::Handle> handle) const {
+  if (!handle) return {};
+  if (const auto owner = owners_.find(*handle); owner != owners_.end())
+    return party_of(*owner->second);
+  const auto gone = farewells_.find(*handle);
+  return gone != farewells_.end() ? gone->second : Party{};
+}
+
+void Switchboard::pass(const Party& party, const cm::Message& message, faults::Direction direction,
+                       MessageTap::Outlet& outlet) {
+  if (!party.tap || !party.tap->is_needed()) return outlet.take(message);
+  party.tap->pass(os::now(), message, party.device, direction, outlet);
+  holding_.insert(party.tap);
+}
+
+void Switchboard::handle(const cm::Message& message) {
+  Party party = party_of(agent_.addressee(message));
+  const bool is_request = message.mad.kind() == wire::Mad::Kind::request ||
+                          message.mad.kind() == wire::Mad::Kind::lookup_request;
+  if (const auto proposal =
+          is_request && !party.tap ? cm::read_request(message.mad) : std::nullopt) {
+    for (const Identifier* listener :
+         ports.listeners(proposal->port_space, proposal->destination)) {
+      if (const auto device = find_receiver(listener->session.ports, message.way))
+        party = {listener->session.tap, device->port->name};
+    }
+  }
+  pass(party, message, faults::Direction::in, entrance_);
+}
+
+void Switchboard::send(const cm::Message& message) {
+  const auto owner = message.sender ? owners_.find(*message.sender) : owners_.end();
+  if (owner != owners_.end() && !owner->second->device.port->is_up) return;
+  pass(party_of(message.sender), message, faults::Direction::out, departures_);
+}
+
+Instant Switchboard::next_deadline() const {
+  Instant first = std::min(agent_.next_deadline(), calls.next_deadline());
+  for (const auto& tap : holding_) first = std::min(first, tap->next_deadline());
+  return first;
+}
 
 void Switchboard::settle() {
   agent_.handle_timeouts(os::now());
   calls.handle_timeouts(os::now());
+  for (const auto& tap : holding_) tap->release(os::now());
   auto& [messages, events] = agent_.outbox;
-  while (!events.empty() || !messages.empty()) {
+  while (!events.empty() || !messages.empty() || !arrivals_.empty()) {
     for (const cm::Event& event : std::exchange(events, {})) handle_event(event);
-    for (const cm::Message& message : std::exchange(messages, {})) {
-      message.way.is_wire ? wire_.send(message) : handle(message);
-    }
+    for (const cm::Message& message : std::exchange(messages, {})) send(message);
+    for (const cm::Message& message : std::exchange(arrivals_, {})) handle(message);
   }
+  std::erase_if(holding_, [](const auto& tap) { return tap->next_deadline() == kNever; });
   std::erase_if(farewells_, [this](const auto& each) {
     const cm::Connection* const connection = agent_.find(each.first);
     return connection == nullptr || connection->state() != cm::Connection::State::disconnect_sent;

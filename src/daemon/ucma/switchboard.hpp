@@ -3,6 +3,7 @@
 #include "cm/agent.hpp"
 #include "daemon/ucma/port_table.hpp"
 #include "daemon/ucma/tcp_calls.hpp"
+#include "os/clock.hpp"
 
 namespace verbena::ucma {
 
@@ -21,7 +22,7 @@ class Switchboard {
   /// Keeps the id's device, or for a wildcard every device, reachable over the wire.
   Result<> open_wire(Identifier& id);
 
-  /// Has listeners listen on new addresses, and tells ids whose address has gone.
+  /// Has listeners listen on new addresses, and tells ids whose address or device has gone.
   void follow_devices(Session& session);
   void connect(Identifier& id);
   /// Runs `action(connection, now)`, which returns whether the connection's state allowed it.
@@ -31,13 +32,27 @@ class Switchboard {
   /// Runs the timers, and carries messages and events until none is left. Call after anything else.
   void settle();
   bool has_connections() const { return agent_.size() > 0; }
-  Instant next_deadline() const { return std::min(agent_.next_deadline(), calls.next_deadline()); }
+  Instant next_deadline() const;
 
  private:
   struct Refused {
     std::uint16_t reason;
   };
 
+  /// Whose fault rules and capture a connection's messages go through.
+  struct Party {
+    std::shared_ptr<MessageTap> tap;
+    std::string device;
+    std::set<WirePorts::Lease> leases;
+  };
+
+  static Party party_of(const Identifier& id) {
+    return {id.session.tap, id.device.port != nullptr ? id.device.port->name : ""};
+  }
+  Party party_of(std::optional<cm::Handle> handle) const;
+  void pass(const Party& party, const cm::Message& message, faults::Direction direction,
+            MessageTap::Outlet& outlet);
+  void send(const cm::Message& message);
   void handle_event(const cm::Event& event);
   void handle_request(cm::Handle handle, const cm::Message& request);
   tl::expected<void, Refused> offer_to_listener(cm::Handle handle, const cm::Message& request);
@@ -45,8 +60,15 @@ class Switchboard {
   WirePorts& wire_;
   cm::Agent agent_;
   std::map<cm::Handle, Identifier*> owners_;
-  /// Ports kept open for ids that have gone, until their peers have been told.
-  std::map<cm::Handle, std::set<WirePorts::Lease>> farewells_;
+  /// What is kept of ids that have gone, until their peers have been told.
+  std::map<cm::Handle, Party> farewells_;
+  std::set<std::shared_ptr<MessageTap>> holding_;  ///< Those that keep a message for later.
+  MessageTap::Outlet departures_{[this](const cm::Message& message) {
+    message.way.is_wire ? wire_.send(message) : arrivals_.push_back(message);
+  }};
+  MessageTap::Outlet entrance_{
+      [this](const cm::Message& message) { agent_.handle(os::now(), message); }};
+  std::vector<cm::Message> arrivals_;
 };
 
 Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,

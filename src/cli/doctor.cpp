@@ -1,0 +1,171 @@
+#include "cli/doctor.hpp"
+
+#include <dlfcn.h>
+#include <netinet/udp.h>
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <thread>
+
+#include "config/installation.hpp"
+#include "config/ports.hpp"
+#include "control/client.hpp"
+#include "os/address_space.hpp"
+
+namespace verbena {
+namespace {
+
+/// What was found, or what is wrong and how to mend it.
+using Finding = Result<std::string>;
+
+Finding find_library(const Settings& /*settings*/) { return preloadable_library(); }
+
+Finding find_devices(const Settings& settings) {
+  VERBENA_TRY(ports, describe_ports(settings));
+  std::string list;
+  for (const Port& port : ports)
+    append_listed(list,
+                  text("{} at {}, MTU {}{}", port.name, to_string(port.gids[0].gid),
+                       mtu_bytes(port.mtu), port.is_up ? "" : ", down"),
+                  "; ");
+  return list;
+}
+
+Finding try_shared_memory(const Settings& /*settings*/) {
+  VERBENA_TRY(file, os::make_sealed_memory("verbena-doctor", Mailbox::kFileSize));
+  VERBENA_CHECK(os::map<Ring>(file.get()));
+  return "sealed memfds work";
+}
+
+Finding try_daemon(const Settings& settings) {
+  VERBENA_TRY(root, control::find_tree(settings, false));
+  return text("it starts, and keeps sysfs in {}",
+              std::filesystem::path{root}.parent_path().string());
+}
+
+Finding try_memory_map(const Settings& /*settings*/) {
+  static std::uint64_t word = 0;
+  VERBENA_CHECK(os::check_mapped(reinterpret_cast<std::uintptr_t>(&word), sizeof word, true));
+  return "/proc can say whether memory is mapped";
+}
+
+Finding try_safe_copy(const Settings& /*settings*/) {
+  const std::uint8_t from = 1;
+  std::uint8_t to = 0;
+  if (os::try_read(&from, {&to, 1})) return "process_vm_readv works";
+  return refuse(EPERM,
+                "process_vm_readv is refused, so on-demand paging and --strict fail; allow it in "
+                "the container's seccomp profile");
+}
+
+Finding find_librdmacm(const Settings& /*settings*/) {
+  if (dlopen("librdmacm.so.1", RTLD_LAZY) != nullptr) return "it is installed";
+  return refuse(
+      ENOENT,
+      "it is not on the library path; programs that connect with it need the package librdmacm1");
+}
+
+Finding count_processors(const Settings& /*settings*/) {
+  cpu_set_t allowed;
+  const int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  if (count > 1) return text("{}", count);
+  return refuse(
+      EBUSY,
+      "there is one, so two programs that poll take turns and are slow; give the job another");
+}
+
+Finding try_roce_port(const Settings& settings) {
+  VERBENA_TRY(ports, describe_ports(settings));
+  const GidEntry& first = ports[0].gids[0];
+  if (settings.link != LinkKind::roce) return "this link does not use it";
+  VERBENA_CHECK(RocePort::open({first.gid, first.interface_index}));
+  return text("it is free on {}", to_string(first.gid));
+}
+
+Finding try_offloads(const Settings& /*settings*/) {
+  VERBENA_TRY(socket, os::make_udp_socket(AF_INET));
+  if (os::set_option(socket, SOL_UDP, UDP_SEGMENT, 1024) &&
+      os::set_option(socket, SOL_UDP, UDP_GRO, 1))
+    return "GSO and GRO work";
+  return refuse(ENOSYS,
+                "the kernel has no UDP GSO or GRO, so the wire is several times slower; use Linux "
+                "5.0 or later");
+}
+
+Finding measure_buffers(const Settings& /*settings*/) {
+  constexpr int kWanted = 4 * MiB;
+  VERBENA_TRY(socket, os::make_udp_socket(AF_INET));
+  os::set_option(socket, SOL_SOCKET, SO_RCVBUF, kWanted);
+  int granted = 0;
+  socklen_t size = sizeof granted;
+  getsockopt(socket.get(), SOL_SOCKET, SO_RCVBUF, &granted, &size);
+  if (granted >= kWanted) return text("{} KiB", granted / 1024);
+  return refuse(ENOBUFS,
+                "{} KiB, which slows the wire; as root, run sysctl -w net.core.rmem_max={}",
+                granted / 1024, kWanted);
+}
+
+Finding count_descriptors(const Settings& /*settings*/) {
+  constexpr rlim_t kWanted = 2048;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (limit.rlim_max >= kWanted) return text("{}", limit.rlim_max);
+  return refuse(EMFILE, "{}, which is too few for a full fabric's daemon; raise ulimit -Hn to {}",
+                limit.rlim_max, kWanted);
+}
+
+Finding list_networks(const Settings& /*settings*/) {
+  VERBENA_TRY(interfaces, os::list_interfaces());
+  std::string list;
+  for (const os::Interface& each : interfaces) {
+    if (each.is_up && !each.addresses.empty())
+      append_listed(list, text("{} ({})", each.name, to_string(each.addresses[0])));
+  }
+  if (list.empty())
+    return refuse(ENETDOWN, "none is up, so only shared memory works; run ip link set lo up");
+  return list;
+}
+
+struct Check {
+  const char* subject;
+  Finding (*run)(const Settings&);
+  bool is_essential = false;
+};
+
+constexpr auto kChecks = std::to_array<Check>({
+    {"library", find_library, true},
+    {"devices", find_devices, true},
+    {"shared memory", try_shared_memory, true},
+    {"daemon", try_daemon, true},
+    {"registration", try_memory_map, true},
+    {"safe copies", try_safe_copy},
+    {"librdmacm", find_librdmacm},
+    {"processors", count_processors},
+    {"descriptors", count_descriptors},
+    {"interfaces", list_networks},
+    {"UDP port 4791", try_roce_port},
+    {"UDP offloads", try_offloads},
+    {"socket buffers", measure_buffers},
+});
+
+}  // namespace
+
+int examine_machine(const Settings& settings) {
+  bool can_run = true;
+  for (const auto& [subject, run, is_essential] : kChecks) {
+    const Finding finding = run(settings);
+    std::puts(text("{:<8}{:<16}{}",
+                   finding        ? "ok"
+                   : is_essential ? "FAILED"
+                                  : "note",
+                   subject, finding ? *finding : finding.error().reason)
+                  .c_str());
+    can_run = can_run && (finding || !is_essential);
+  }
+  return can_run ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+}  // namespace verbena

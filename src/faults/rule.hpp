@@ -1,0 +1,88 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <vector>
+
+#include "base/gid.hpp"
+#include "base/qpn.hpp"
+#include "base/result.hpp"
+#include "base/time.hpp"
+
+/// The language of --fault and `verbena fault`. docs/faults.md describes it.
+namespace verbena::faults {
+
+enum class Action : std::uint8_t {
+  drop,
+  duplicate,
+  reorder,
+  corrupt,
+  ecn,
+  delay,
+  rnr,
+  error,
+  fatal,
+  fail,
+  port,
+  plug,
+  address
+};
+enum class Direction : std::uint8_t { out, in, both };
+enum class Victim : std::uint8_t { qp, cq, device };
+
+/// When a rule is asked whether it strikes.
+enum class Occasion : std::uint8_t {
+  packet,
+  post,  ///< Of a send request.
+  call,  ///< Of a verb.
+  none,  ///< It says how a device is, or it strikes once, on being given.
+};
+
+struct Filter {
+  std::string device;
+  Direction direction = Direction::out;
+  std::string opcode;
+  Qpn qp = 0;  ///< A number too small for a QP's means the process's first, second...
+  /// Which of the matches, counting from one.
+  std::uint64_t first = 1;
+  std::uint64_t last = UINT64_MAX;
+
+  bool is_exact() const { return first != 1 || last != UINT64_MAX; }
+  bool operator==(const Filter&) const = default;
+};
+
+struct Rule {
+  /// Rules that are given to a running program have serial numbers from here on.
+  static constexpr std::uint32_t kFirstLive = 1000;
+
+  std::uint32_t serial = 0;
+  std::string text;
+  Action action{};
+  Filter filter;
+  double chance = 1;
+
+  // Each action reads its own.
+  Duration delay{};
+  ibv_wc_status status = IBV_WC_GENERAL_ERR;
+  Victim victim{};
+  std::string verb;
+  int error = ENOMEM;
+  bool is_on = false;  ///< The port is up, or the device is plugged in.
+  Gid address;
+
+  Occasion occasion() const;
+};
+
+using Rules = std::vector<Rule>;
+
+inline constexpr std::size_t kMaxRules = 32;
+inline constexpr std::size_t kMaxRulesSize = 1000;
+
+Result<Rules> parse_rules(std::string_view written);
+/// What parse_rules() reads back.
+std::string to_string(const Rules& rules);
+
+/// A rule takes the place of one that has the same action and filters.
+void add_rule(Rules& rules, const Rule& rule);
+
+}  // namespace verbena::faults

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "base/counters.hpp"
+#include "base/envelope.hpp"
+#include "base/fixed_text.hpp"
+#include "base/qpn.hpp"
+#include "base/time.hpp"
+
+namespace verbena {
+
+class QpContext;
+
+/// A queue pair's context at one moment, in a form that another process can read.
+struct QpSnapshot {
+  struct Requester {
+    std::uint32_t unacknowledged_psn;
+    std::uint32_t packets_in_flight;
+    std::uint32_t reads_outstanding;
+    std::uint32_t retries_used;
+    std::uint32_t rnr_retries_used;
+    Duration round_trip;
+  };
+
+  Qpn number;
+  std::uint32_t ordinal;
+  ibv_qp_type type;
+  FixedText<64> device;
+  bool is_port_up;
+  ibv_qp_attr attributes;  ///< With its capacities.
+  Envelope path;
+  Envelope alternate_path;
+  std::uint64_t send_head;
+  std::uint64_t send_tail;
+  std::uint32_t send_slots_used;
+  std::uint64_t receive_head;
+  std::uint32_t receives_posted;
+  bool has_srq;
+  Requester requester;
+  Counters counters;
+  FixedText<256> last_error;
+  FixedText<128> last_fault;
+};
+
+/// What is known of the other end of a connection.
+struct Testimony {
+  enum class Kind : std::uint8_t { unknown, no_process, process_ended, no_such_qp, found };
+  Kind kind = Kind::unknown;
+  std::string process;  ///< "rping (pid 1234)".
+  QpSnapshot qp{};
+};
+
+/// Knows both ends of a connection, where both are on this fabric. It never waits for the other
+/// process, so a question must be asked some time before its answer is needed.
+class Witness {
+ public:
+  virtual ~Witness() = default;
+  virtual void ask_about_peer(const QpContext& qp) = 0;
+  virtual Testimony hear_about_peer(const QpContext& qp) = 0;
+  /// Answers before the peer has asked.
+  virtual void tell_about(const QpContext& qp) = 0;
+};
+
+}  // namespace verbena

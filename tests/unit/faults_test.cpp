@@ -1,0 +1,102 @@
+#include <gtest/gtest.h>
+
+#include "faults/tap.hpp"
+
+namespace verbena::faults {
+namespace {
+
+std::string read_back(std::string_view written) {
+  const auto rules = parse_rules(written);
+  return rules ? to_string(*rules) : rules.error().reason;
+}
+
+TEST(FaultRules, CaseSpacesAndSeparatorsMakeNoDifference) {
+  const std::string clean = "drop=1%,opcode=ack;delay=2ms,device=Mine;unplug";
+  EXPECT_EQ(read_back(clean), clean);
+  EXPECT_EQ(read_back(" DROP = 1 % Opcode=ACK,\r\ndelay=2 MS; device=Mine unplug\n"), clean);
+}
+
+TEST(FaultRules, AMistakeIsNamedWithItsChoices) {
+  for (const auto& [written, words] :
+       {std::pair{"dorp", "\"dorp\": a rule starts with drop, duplicate"},
+        {"drop,opcod=ack", "or a filter (device, direction"},
+        {"drop=0.01", "such as 0.5%"},
+        {"drop=101%", "0% to 100%"},
+        {"drop=nan%", "0% to 100%"},
+        {"delay=2", "such as 2ms"},
+        {"delay=1e300s", "up to 60s"},
+        {"drop,nth=0", "count from one"},
+        {"drop,nth=5-3", "count from one"},
+        {"error=success", "choose one of loc_len_err"},
+        {"fatal", "choose qp, cq or device"},
+        {"fail=ibv_reg", "ibv_reg_mr"},
+        {"fail=ibv_reg_mr,errno=enomen", "such as ENOMEM"},
+        {"port=down,nth=2", "port=down takes only device"},
+        {"address=1.2.3", "such as 127.0.0.9"}}) {
+    EXPECT_NE(read_back(written).find(words), std::string::npos) << read_back(written);
+  }
+}
+
+/// Which of some subjects are struck, counting from one.
+std::vector<unsigned> struck(std::string_view rules, std::uint64_t seed,
+                             const std::vector<Subject>& subjects) {
+  Injector injector{seed, parse_rules(rules).value()};
+  std::vector<unsigned> numbers;
+  for (unsigned nth = 0; const Subject& subject : subjects) {
+    injector.judge(Occasion::packet, subject,
+                   [&numbers, number = ++nth](const Rule&) { numbers.push_back(number); });
+  }
+  return numbers;
+}
+
+TEST(Injector, FiltersChooseWhatIsCounted) {
+  const std::vector<Subject> packets{{"a", Direction::out, "send", 0x10001, 1},
+                                     {"a", Direction::in, "ack", 0x10001, 1},
+                                     {"b", Direction::out, "ack", 0x10002, 2},
+                                     {"a", Direction::out, "req"},
+                                     {"a", Direction::out, "ack", 0x10001, 1}};
+  for (const auto& [rule, expected] : {std::pair{"drop", std::vector{1U, 3U, 4U, 5U}},
+                                       {"drop,direction=in", {2}},
+                                       {"drop,opcode=ack,nth=2", {5}},
+                                       {"drop,opcode=ack,direction=both,nth=2-", {3, 5}},
+                                       {"drop,device=b", {3}},
+                                       {"drop,qp=0x10001", {1, 5}},
+                                       {"drop,qp=2", {3}},
+                                       {"drop,opcode=cm", {4}},
+                                       {"drop,nth=3", {5}}}) {
+    EXPECT_EQ(struck(rule, 0, packets), expected) << rule;
+  }
+}
+
+TEST(Injector, ASeedRepeatsItsChoiceAtTheChanceAsked) {
+  const std::vector<Subject> packets(20'000, {.name = "send"});
+  EXPECT_EQ(struck("drop=5%", 7, packets), struck("drop=5%", 7, packets));
+  EXPECT_NE(struck("drop=5%", 7, packets), struck("drop=5%", 8, packets));
+  EXPECT_NEAR(static_cast<double>(struck("drop=5%", 7, packets).size()), 1000, 100);
+  EXPECT_TRUE(struck("drop=0%", 7, packets).empty());
+}
+
+TEST(Tap, PacketsComeOutAsTheRulesSay) {
+  struct Order final : Outlet {
+    void deliver(Instant /*now*/, const Parcel& parcel) override {
+      psns.push_back(parcel.header.psn.value());
+    }
+    std::vector<unsigned> psns;
+  } order;
+  Injector injector{
+      0, parse_rules("reorder,nth=1 duplicate,nth=3 delay=5ms,nth=4 drop,nth=5 reorder,nth=6")
+             .value()};
+  Tap tap{nullptr};
+  for (unsigned psn = 1; psn <= 6; ++psn) {
+    std::vector<const Rule*> strikes;
+    injector.judge(Occasion::packet, {.name = "send"},
+                   [&](const Rule& rule) { strikes.push_back(&rule); });
+    tap.pass({}, {.header = {.psn = Psn{psn}}}, strikes, order);
+  }
+  EXPECT_EQ(order.psns, (std::vector{2U, 1U, 3U, 3U}));
+  while (tap.next_deadline() != kNever) tap.release(tap.next_deadline());
+  EXPECT_EQ(order.psns, (std::vector{2U, 1U, 3U, 3U, 6U, 4U}));
+}
+
+}  // namespace
+}  // namespace verbena::faults
