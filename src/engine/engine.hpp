@@ -100,7 +100,8 @@ class Engine {
 
   // upheavals.cpp: what the daemon's news and fault rules do to a running process.
   void lose_fabric();
-  void run_errands();
+  /// From the service thread, without the lock.
+  void run_errands(control::Board& board);
   void follow_ports(Attachment& attachment);
   faults::Rules follow_rules(Attachment& attachment);
   Result<> judge_call(std::string_view verb);

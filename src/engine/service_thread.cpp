@@ -67,7 +67,7 @@ void ServiceThread::run() {
   can_spin_ = sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) > 1;
   redundancy_for_nap_ = kLeastRedundancyForNap;
   while (!is_stopping_) {
-    engine_.run_errands();
+    engine_.run_errands(attachment_.reporter().board());
     is_napping() ? nap() : attend();
   }
 }

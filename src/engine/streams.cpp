@@ -6,9 +6,11 @@ namespace {
 /// How many buffers one connection may fill before the others have their turn.
 constexpr int kBuffersInTurn = 4;
 
-/// A responder stays silent so that the initiator has time to get ready. One that has not promised
-/// to say when it is, such as Linux's siw, may be waiting for us, and is surely ready after this.
-constexpr Duration kLongestSilence = 500ms;
+// Without a ready-to-receive message, neither end knows when the other is ready for frames.
+/// Linux's siw drops a connection whose first frame comes on the heels of its own reply.
+constexpr Duration kInitiatorsSilence = 50ms;
+/// A responder is to wait for the initiator's first frame. But siw may be waiting for ours.
+constexpr Duration kRespondersSilence = 500ms;
 
 }  // namespace
 
@@ -16,8 +18,9 @@ void Streams::adopt(Instant now, QueuePair& qp, os::Descriptor socket,
                     const wire::mpa::Agreement& agreement) {
   Connection& connection =
       connections_.try_emplace(&qp, qp, std::move(socket), agreement).first->second;
-  if (!agreement.is_initiator && agreement.ready == wire::mpa::kNone)
-    silences_.emplace_back(now + kLongestSilence, &qp);
+  if (agreement.ready == wire::mpa::kNone)
+    silences_.emplace(now + (agreement.is_initiator ? kInitiatorsSilence : kRespondersSilence),
+                      &qp);
   if (!watch(connection, EPOLL_CTL_ADD))
     qp.fail(IBV_EVENT_QP_FATAL, os::failed_to("watch its socket").value().reason);
   settle(connection);
@@ -62,8 +65,7 @@ void Streams::remove(const QueuePair& qp) {
 
 void Streams::step(Instant now, Progress& progress) {
   while (next_deadline() <= now) {
-    Connection& connection = connections_.at(silences_.front().second);
-    silences_.pop_front();
+    Connection& connection = connections_.at(silences_.extract(silences_.begin()).mapped());
     connection.stream.end_silence();
     settle(connection);
   }
@@ -100,7 +102,7 @@ void Streams::transmit(Connection& connection) {
   for (int buffers = 0; has_more && buffers < kBuffersInTurn; ++buffers) {
     if (!tcp.has_output()) tcp.commit(stream.produce(tcp.room()));
     has_more = tcp.has_output();
-    if (has_more) stream.on_written(tcp.drain());
+    if (has_more) stream.on_written(tcp.drain(stream.aligns_frames()));
     if (tcp.has_output()) break;
   }
   if (std::exchange(awaits_room, has_more) != has_more) watch(connection, EPOLL_CTL_MOD);

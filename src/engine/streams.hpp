@@ -32,7 +32,7 @@ class Streams {
   void remove(const QueuePair& qp);
 
   void step(Instant now, Progress& progress);
-  Instant next_deadline() const { return silences_.empty() ? kNever : silences_.front().first; }
+  Instant next_deadline() const { return silences_.empty() ? kNever : silences_.begin()->first; }
 
  private:
   struct Connection {
@@ -56,7 +56,7 @@ class Streams {
 
   os::Descriptor epoll_;
   std::map<const QueuePair*, Connection> connections_;
-  std::deque<std::pair<Instant, const QueuePair*>> silences_;  ///< When each responder's ends.
+  std::multimap<Instant, const QueuePair*> silences_;  ///< By when they end.
 };
 
 }  // namespace verbena

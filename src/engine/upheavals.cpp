@@ -23,8 +23,7 @@ faults::Subject subject_for(const QueuePair& qp, std::string_view opcode) {
 
 }  // namespace
 
-void Engine::run_errands() {
-  control::Board& board = attachment_->reporter().board();
+void Engine::run_errands(control::Board& board) {
   board.take_news.run_if_pending([this] {
     const Hold hold{*this};
     follow_ports(*attachment_);

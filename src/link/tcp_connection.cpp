@@ -41,9 +41,9 @@ bool TcpConnection::fill() {
   return size > 0;
 }
 
-std::size_t TcpConnection::drain() {
+std::size_t TcpConnection::drain(bool ends_segment) {
   const long size = syscall(SYS_sendto, fd(), &out_[out_start_], out_end_ - out_start_,
-                            MSG_DONTWAIT | MSG_NOSIGNAL, nullptr, 0);
+                            MSG_DONTWAIT | MSG_NOSIGNAL | (ends_segment ? MSG_EOR : 0), nullptr, 0);
   // A connection that has broken says so to the reader too, after what the peer had to say first.
   if (size < 0) return 0;
   out_start_ += static_cast<std::size_t>(size);

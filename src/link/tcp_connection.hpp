@@ -29,8 +29,8 @@ class TcpConnection {
   /// Only while it has no output.
   MutableBytes room() const { return out_.slice(0, out_.size()); }
   void commit(std::size_t size) { out_start_ = 0, out_end_ = size; }
-  /// Returns how much TCP took.
-  std::size_t drain();
+  /// Returns how much TCP took. `ends_segment`: later output is not to share a segment with it.
+  std::size_t drain(bool ends_segment);
 
   /// Sends a FIN.
   void close() const { shutdown(fd(), SHUT_WR); }

@@ -1,7 +1,6 @@
 #include "os/address_space.hpp"
 
 #include <fcntl.h>
-#include <linux/capability.h>
 #include <linux/futex.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -105,13 +104,10 @@ Result<> check_mapped_by_listing(std::uintptr_t start, std::size_t length, bool 
       });
 }
 
-LockedMemoryLimit locked_memory_limit() {
+std::uint64_t locked_memory_limit() {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
-  __user_cap_header_struct self{_LINUX_CAPABILITY_VERSION_3, 0};
-  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> capabilities{};
-  syscall(SYS_capget, &self, capabilities.data());
-  return {limit.rlim_cur, (capabilities[0].effective >> CAP_IPC_LOCK & 1) != 0};
+  return limit.rlim_cur;
 }
 
 void prefetch(std::uintptr_t start, std::size_t length, bool writable) {

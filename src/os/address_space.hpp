@@ -12,11 +12,7 @@ Result<> check_mapped(std::uintptr_t start, std::size_t length, bool writable);
 /// The same by reading the whole list of mappings, which is all that Linux before 6.11 offers.
 Result<> check_mapped_by_listing(std::uintptr_t start, std::size_t length, bool writable);
 
-struct LockedMemoryLimit {
-  std::uint64_t bytes;
-  bool is_waived;  ///< The process has CAP_IPC_LOCK.
-};
-LockedMemoryLimit locked_memory_limit();
+std::uint64_t locked_memory_limit();
 
 /// Faults a range in, if the kernel can, to save time later.
 void prefetch(std::uintptr_t start, std::size_t length, bool writable);

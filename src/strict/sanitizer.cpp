@@ -67,14 +67,14 @@ const Sanitizer::Posting* Sanitizer::find_receive(Match matches) const {
 
 void Sanitizer::on_register(std::uint32_t key, const Region& region) {
   const os::Stack& stack = (regions_[key] = {region, os::Stack::here()}).stack;
-  const auto [limit, is_waived] = os::locked_memory_limit();
+  const std::uint64_t limit = os::locked_memory_limit();
   if (std::exchange(locked_bytes_, locked_bytes_ + locked_size(region)) > limit ||
       locked_bytes_ <= limit)
     return;
-  report(is_waived ? Severity::warning : Severity::error,
+  report(Severity::warning,
          text("MR {:#x} takes registered memory to {} bytes, past the locked-memory limit of {}, "
-              "so a card would refuse it{}; register less, or raise ulimit -l",
-              key, locked_bytes_, limit, is_waived ? " to an ordinary user" : ""),
+              "so a card would refuse it to an ordinary user; register less, or raise ulimit -l",
+              key, locked_bytes_, limit),
          "It was registered at", stack);
 }
 
@@ -94,7 +94,7 @@ void Sanitizer::on_deregister(std::uint32_t key) {
                 key, name(send->opcode), send->wr_id, qp->number),
            "The request was posted at", send->stack);
   } else if (const Posting* const receive = find_receive(uses_it)) {
-    report(Severity::warning,
+    report(Severity::error,
            text("MR {:#x} was deregistered with work outstanding: a receive (wr_id {:#x}) uses it, "
                 "and will fail if a message comes; destroy the QP first",
                 key, receive->wr_id),

@@ -24,7 +24,8 @@ UDADDY = ("udaddy", "udaddy -s {address}")
 # listens again, and siw fails a send if its answer and the close overtake it. So refusals and first FINs get lost.
 PATIENCE_WITH_THE_GUEST = """
 table inet patience {
-    set closing { type inet_service . inet_service; flags dynamic; }
+    set closed { type inet_service . inet_service; flags dynamic; }
+    set closing { type inet_service . inet_service; flags dynamic, timeout; timeout 150ms; }
     chain in {
         type filter hook input priority 0;
         tcp flags & rst != 0 tcp sequence 0 drop
@@ -32,7 +33,8 @@ table inet patience {
     }
     chain out {
         type filter hook postrouting priority 0;
-        tcp flags & fin != 0 tcp sport . tcp dport != @closing add @closing { tcp sport . tcp dport } drop
+        tcp flags & fin != 0 tcp sport . tcp dport != @closed add @closing { tcp sport . tcp dport }
+        tcp flags & fin != 0 add @closed { tcp sport . tcp dport } tcp sport . tcp dport @closing drop
     }
 }
 """
@@ -81,6 +83,8 @@ def converse(host, we_serve, server, client):
     ours = served if we_serve else asked
     assert ours.explanations == []
     assert ours.counters["wire_packets_received"] > 0
+    if server[0] == "rping":  # It reports success even if it is cut short.
+        assert ours.counters["receives_completed"] == 2 * 20
 
 
 @pytest.mark.parametrize("we_serve", [True, False], ids=["as server", "as client"])

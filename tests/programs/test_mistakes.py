@@ -25,13 +25,12 @@ def shown_in_manual(source):
 def test_the_mistake_is_explained_as_in_the_manual(either_link, build, source):
     is_strict = "With --strict" in source.read_text()
     host = either_link.with_options("--strict") if is_strict else either_link
-    if is_strict and host.plain("id", "-u") == "0\n":
-        host.prefix = ["setpriv", "--bounding-set=-ipc_lock"]
     outcome = host.run(build / "mistakes" / source.stem)
     # On the wire a timeout is longer.
     assert outline(shown_in_manual(source)) in outline(re.sub(r"timeouts of \d+", "timeouts of 17", outcome.err))
     if is_strict:
-        assert outcome.status == 1 and re.search(r" at:\n(    #\d .*\n)*    #\d main ", outcome.err)
+        assert outcome.status == int("strict: error" in shown_in_manual(source))
+        assert re.search(r" at:\n(    #\d .*\n)*    #\d main ", outcome.err)
 
 
 def test_without_verbena_run_a_strict_error_still_fails_the_program(host, build):

@@ -28,6 +28,7 @@ struct StreamPair : Pair {
       : Pair{{}, {}, seed}, near{a, agreement, true}, far{b, agreement, false} {
     a.host.port.kind = b.host.port.kind = LinkKind::iwarp;
     a.host.port.model = Model{}.over_iwarp();
+    near.stream.end_silence();
     a.aim_at(b);
     b.aim_at(a);
   }

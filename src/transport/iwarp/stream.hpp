@@ -25,12 +25,15 @@ class Stream {
 
   /// Fills `room` with frames while it has room for the largest, and returns their size.
   std::size_t produce(MutableBytes room);
+  /// A peer that asks for markers finds frames by TCP's segments, so each must have its own.
+  /// Then produce() makes one at a time.
+  bool aligns_frames() const { return outbound_.has_markers(); }
   /// TCP has taken this many more of the bytes that were produced.
   void on_written(std::size_t size);
 
   /// The connection has ended. `is_orderly`: between messages, with a FIN.
   void on_closed(bool is_orderly, std::string_view cause);
-  /// Lets a responder send although it has heard nothing.
+  /// Lets it send although it has heard nothing, and no ready-to-receive message was agreed.
   void end_silence() { may_speak_ = true; }
   /// Whether a Terminate message has been sent, is due or has come.
   bool is_terminated() const { return is_terminated_; }
@@ -74,7 +77,7 @@ class Stream {
   std::size_t max_message_;
   std::uint8_t ready_;  ///< The initiator's first message, until it has been sent or received.
   bool is_initiator_;
-  bool may_speak_;  ///< The responder must not speak first.
+  bool may_speak_;
   bool has_heard_ = false;
   bool has_served_ = false;
   bool is_terminated_ = false;
