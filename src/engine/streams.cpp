@@ -6,11 +6,17 @@ namespace {
 /// How many buffers one connection may fill before the others have their turn.
 constexpr int kBuffersInTurn = 4;
 
-// Without a ready-to-receive message, neither end knows when the other is ready for frames.
-/// Linux's siw drops a connection whose first frame comes on the heels of its own reply.
-constexpr Duration kInitiatorsSilence = 50ms;
-/// A responder is to wait for the initiator's first frame. But siw may be waiting for ours.
-constexpr Duration kRespondersSilence = 500ms;
+/// How long an end waits before its first frame, unless it hears one.
+Duration silence_for(const wire::mpa::Agreement& agreement, const TcpConnection& tcp) {
+  constexpr Duration kInitiatorsLongest = 50ms;
+
+  // A responder is to wait for the initiator. But Linux's siw may be waiting for us.
+  if (!agreement.is_initiator) return 500ms;
+  // siw loses a frame that comes on the heels of its reply. One that was slow to reply is slow
+  // here.
+  if (agreement.ready == wire::mpa::kNone) return kInitiatorsLongest;
+  return std::min(tcp.time_since_output(), kInitiatorsLongest);
+}
 
 }  // namespace
 
@@ -18,9 +24,8 @@ void Streams::adopt(Instant now, QueuePair& qp, os::Descriptor socket,
                     const wire::mpa::Agreement& agreement) {
   Connection& connection =
       connections_.try_emplace(&qp, qp, std::move(socket), agreement).first->second;
-  if (agreement.ready == wire::mpa::kNone)
-    silences_.emplace(now + (agreement.is_initiator ? kInitiatorsSilence : kRespondersSilence),
-                      &qp);
+  if (agreement.is_initiator || agreement.ready == wire::mpa::kNone)
+    silences_.emplace(now + silence_for(agreement, connection.tcp), &qp);
   if (!watch(connection, EPOLL_CTL_ADD))
     qp.fail(IBV_EVENT_QP_FATAL, os::failed_to("watch its socket").value().reason);
   settle(connection);

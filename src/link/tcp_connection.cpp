@@ -12,6 +12,13 @@ std::size_t TcpConnection::segment_size() const {
   return static_cast<std::size_t>(std::max(size, kLeast));
 }
 
+Duration TcpConnection::time_since_output() const {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  getsockopt(fd(), SOL_TCP, TCP_INFO, &info, &length);
+  return 1ms * info.tcpi_last_data_sent;
+}
+
 std::string TcpConnection::peer() const {
   os::SocketAddress address;
   socklen_t length = os::SocketAddress::kCapacity;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/buffer.hpp"
+#include "base/time.hpp"
 #include "os/network.hpp"
 
 namespace verbena {
@@ -19,6 +20,8 @@ class TcpConnection {
   std::string failure() const { return os::describe_error(error_); }
   std::size_t segment_size() const;
   std::string peer() const;
+  /// To within the kernel's tick.
+  Duration time_since_output() const;
 
   /// Reads what has come, and returns whether there was anything.
   bool fill();

@@ -32,7 +32,7 @@ Stream::Stream(QpContext& qp, const wire::mpa::Agreement& agreement, std::size_t
       max_message_{outbound_.max_message(segment_size)},
       ready_{agreement.ready},
       is_initiator_{agreement.is_initiator},
-      may_speak_{is_initiator_ && ready_ != wire::mpa::kNone},
+
       cursor_{qp.sends.head()} {
   qp.attributes.max_dest_rd_atomic = agreement.inbound_reads;
   qp.attributes.max_rd_atomic = agreement.outbound_reads;

@@ -33,7 +33,7 @@ class Stream {
 
   /// The connection has ended. `is_orderly`: between messages, with a FIN.
   void on_closed(bool is_orderly, std::string_view cause);
-  /// Lets it send although it has heard nothing, and no ready-to-receive message was agreed.
+  /// Lets it send although it has heard nothing.
   void end_silence() { may_speak_ = true; }
   /// Whether a Terminate message has been sent, is due or has come.
   bool is_terminated() const { return is_terminated_; }
@@ -77,7 +77,7 @@ class Stream {
   std::size_t max_message_;
   std::uint8_t ready_;  ///< The initiator's first message, until it has been sent or received.
   bool is_initiator_;
-  bool may_speak_;
+  bool may_speak_ = false;
   bool has_heard_ = false;
   bool has_served_ = false;
   bool is_terminated_ = false;
