@@ -2,108 +2,98 @@
 
 import argparse
 import dataclasses
-import itertools
-import os
 import statistics
-import subprocess
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-MIB = 1 << 20
-PATIENCE = 120
-PORTS = itertools.count(24000 + os.getpid() % 50 * 100)
+from runs import MIB, Ucx, Verbena, figures
+from sizes import plot_sizes
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     work: str
     unit: str
-    ours: str
     peer: str
     target: float
 
-    def is_met(self, ratio: float) -> bool:
-        return ratio <= self.target if self.unit == "us" else ratio >= self.target
+    def verdict(self, ratio: float) -> str:
+        is_latency = self.unit == "µs"
+        is_met = ratio <= self.target if is_latency else ratio >= self.target
+        return f"At {'most' if is_latency else 'least'} {self.target}: {'met' if is_met else 'missed'}"
 
 
+RING, GSO, TCP = "ring_1MiB_of_64KiB (GB/s)", "udp_4KiB_gso_gro (GB/s)", "tcp_stream (GB/s)"
 ROWS = [
-    Row("local, 8 B send latency", "us", "local send", "UCX shared memory tag_lat", 3.0),
-    Row("local, 1 MiB writes", "GB/s", "local write", "UCX shared memory tag_bw", 0.8),
-    Row("wire, 8 B send latency", "us", "wire send", "UCX over TCP tag_lat", 1.2),
-    Row("wire, 1 MiB writes", "GB/s", "wire write", "udp_4KiB_gso_gro", 0.3),
-    Row("iWARP, 1 MiB writes", "GB/s", "iwarp write", "tcp_stream", 0.7),
+    Row("Local, 8 B send latency", "µs", "UCX shared memory, latency", 1.25),
+    Row("Local, 8 B sends", "M/s", "UCX shared memory, 8 B", 1.5),
+    Row("Local, 1 MiB writes", "GB/s", "UCX shared memory, 1 MiB", 1.15),
+    Row("Local, 1 MiB writes", "GB/s", RING, 0.85),
+    Row("Local, 1 MiB reads", "GB/s", "UCX shared memory, 1 MiB", 1.15),
+    Row("Local, 1 MiB reads", "GB/s", RING, 0.85),
+    Row("Local, 8 B write latency", "µs", "UCX over TCP, latency", 0.75),
+    Row("Wire, 8 B send latency", "µs", "UCX over TCP, latency", 0.8),
+    Row("Wire, 8 B writes", "M/s", "UCX over TCP, 8 B", 5),
+    Row("Wire, 1 MiB writes", "GB/s", GSO, 0.5),
+    Row("Wire, 1 MiB writes, 1% lost", "GB/s", "Wire, 1 MiB writes", 0.3),
+    Row("iWARP, 1 MiB writes", "GB/s", TCP, 0.7),
 ]
-
-
-def run_pair(server: Callable[[str], list[str]], client_extras: list[str], variables: dict[str, str]) -> str:
-    """Runs a server and then its client, and returns the client's output."""
-    port = str(next(PORTS))
-    environment = {**os.environ, **variables}
-    with subprocess.Popen(server(port), stdout=subprocess.DEVNULL, env=environment) as serving:
-        try:
-            while serving.poll() is None and not subprocess.check_output(["ss", "-Hltn", f"sport = :{port}"]):
-                time.sleep(0.01)
-            output = subprocess.check_output([*server(port), "127.0.0.1", *client_extras],
-                                             env=environment, text=True, timeout=PATIENCE)
-            serving.wait(PATIENCE)
-            return output
-        finally:
-            serving.kill()
-
-
-def last_numbers(output: str) -> list[float]:
-    rows = [line.split() for line in output.splitlines() if line.strip()[:1].isdigit()]
-    return [float(field) for field in rows[-1]]
-
-
-def perftest(build: Path, options: list[str], command_line: str) -> list[float]:
-    launcher = [str(build / "bin/verbena"), "run", "--fabric", "bench", *options, "--"]
-    return last_numbers(run_pair(lambda port: [*launcher, *command_line.split(), "-F", "-p", port], [], {}))
-
-
-def ucx(transports: str, test: str) -> list[float]:
-    variables = {"UCX_TLS": transports, "UCX_NET_DEVICES": "lo", "UCX_WARN_UNUSED_ENV_VARS": "n"}
-    return last_numbers(run_pair(lambda port: ["ucx_perftest", "-p", port], ["-f", *test.split()], variables))
+CEILINGS = {"open_device (ms)": 20, "qps_set_up (s)": 5, "qps_memory (KiB)": 4, "qps_slowdown (x)": 1.1,
+            "regions_set_up (s)": 5, "regions_memory (KiB)": 4, "regions_slowdown (x)": 1.1}
 
 
 def measure(build: Path) -> Iterator[tuple[str, float]]:
-    """Latencies are medians, one way, in microseconds; bandwidths are averages in GB/s."""
-    yield "local send", perftest(build, [], "ib_send_lat -s 8 -n 300000")[4]
-    yield "UCX shared memory tag_lat", ucx("sm,self", "-t tag_lat -s 8 -n 300000")[1]
-    yield "local write", perftest(build, [], f"ib_write_bw -s {MIB} -n 4000")[3] * MIB / 1e9
-    yield "UCX shared memory tag_bw", ucx("sm,self", f"-t tag_bw -s {MIB} -n 4000 -w 100")[5] * MIB / 1e9
-    yield "wire send", perftest(build, ["--wire"], "ib_send_lat -s 8 -n 30000")[4]
-    yield "UCX over TCP tag_lat", ucx("tcp", "-t tag_lat -s 8 -n 30000")[1]
-    yield "wire write", perftest(build, ["--wire"], f"ib_write_bw -s {MIB} -n 1500")[3] * MIB / 1e9
-    yield "iwarp write", perftest(build, ["--link", "iwarp"], f"ib_write_bw -R -s {MIB} -n 3000")[3] * MIB / 1e9
-    for line in subprocess.check_output([build / "bin/limits"], text=True, timeout=PATIENCE).splitlines():
-        name, value, unit = line.split()
-        yield name if any(row.peer == name for row in ROWS) else f"{name} ({unit})", float(value)
+    local, wire, shared, tcp = Verbena(build), Verbena(build, "--wire"), Ucx("sm,self"), Ucx("tcp")
+    yield "Local, 8 B send latency", local.latency(8, 200_000)
+    yield "UCX shared memory, latency", shared.latency(8, 200_000)
+    yield "Local, 8 B sends", local.millions_a_second(8, 2_000_000, "send")
+    yield "UCX shared memory, 8 B", shared.millions_a_second(8, 2_000_000)
+    yield "Local, 1 MiB writes", local.gigabytes_a_second(MIB, 6000)
+    yield "UCX shared memory, 1 MiB", shared.gigabytes_a_second(MIB, 4000)
+    yield "Local, 1 MiB reads", local.gigabytes_a_second(MIB, 6000, "read")
+    yield "Local, 8 B write latency", local.latency(8, 10_000, "write")
+    yield "UCX over TCP, latency", tcp.latency(8, 20_000)
+    yield "Wire, 8 B send latency", wire.latency(8, 20_000)
+    yield "Wire, 8 B writes", wire.millions_a_second(8, 400_000)
+    yield "UCX over TCP, 8 B", tcp.millions_a_second(8, 50_000)
+    yield "Wire, 1 MiB writes", wire.gigabytes_a_second(MIB, 1500)
+    yield "Wire, 1 MiB writes, 1% lost", Verbena(build, "--wire --fault drop=1%").gigabytes_a_second(MIB, 300)
+    yield "iWARP, 1 MiB writes", Verbena(build, "--link iwarp").gigabytes_a_second(MIB, 3000)
+    yield from figures([str(build / "bin/limits")]).items()
+    yield from figures(local.command(str(build / "bin/scale"))).items()
+
+
+def print_tables(medians: dict[str, float]) -> None:
+    print("| Work | Verbena | Peer or limit | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    for row in ROWS:
+        ours, peer = medians[row.work], medians[row.peer]
+        print(f"| {row.work} | {ours:.2f} {row.unit} | {row.peer.split(' (')[0]} | {peer:.2f} {row.unit} "
+              f"| {ours / peer:.2f} | {row.verdict(ours / peer)} |")
+    print("\n| Cost | Figure | Target |\n|---|---|---|")
+    for name, most in CEILINGS.items():
+        print(f"| {name} | {medians[name]:.2f} | At most {most}: {'met' if medians[name] <= most else 'missed'} |")
+    print("\n| Other measure | Figure |\n|---|---|")
+    shown = {*CEILINGS, *(row.work for row in ROWS), *(row.peer for row in ROWS)}
+    for name, value in medians.items():
+        if name not in shown:
+            print(f"| {name} | {value:.2f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="instead, draw a range of message sizes")
     arguments = parser.parse_args()
+    if arguments.plot:
+        return plot_sizes(arguments.build, arguments.rounds, arguments.plot)
 
     samples: dict[str, list[float]] = defaultdict(list)
     for _ in range(arguments.rounds):
         for name, value in measure(arguments.build):
             samples[name].append(value)
-    medians = {name: statistics.median(values) for name, values in samples.items()}
-
-    print("| Work | Verbena | Peer or limit | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
-    for row in ROWS:
-        ours, peer = medians.pop(row.ours), medians.pop(row.peer)
-        target = f"{'at most' if row.unit == 'us' else 'at least'} {row.target}"
-        print(f"| {row.work} | {ours:.2f} {row.unit} | {row.peer} | {peer:.2f} {row.unit} | {ours / peer:.2f} "
-              f"| {target}: {'met' if row.is_met(ours / peer) else 'missed'} |")
-    print("\n| Other limit of the machine | Figure |\n|---|---|")
-    for name, value in medians.items():
-        print(f"| {name} | {value:.2f} |")
+    print_tables({name: statistics.median(values) for name, values in samples.items()})
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ Result<> post_sends(Qp& handle, ibv_send_wr*& request, Posting posting) {
   if (!result && posting == Posting::all_or_none)
     qp->sends.unpost(static_cast<std::uint32_t>(qp->sends.tail() - before));
   engine().note_posted(*qp, before);
-  engine().transmit(*qp);
+  engine().transmit_soon(*qp);
   return result;
 }
 

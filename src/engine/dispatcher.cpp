@@ -70,6 +70,7 @@ void Dispatcher::remove(QueuePair& qp) {
   qp.halt();
   qp.port_counters = &uncounted;
   qp.witness = nullptr;
+  if (find(qp.number)->is_stalled) --stalled_senders_;
   seats_[qp.number % kQpsPerSlot].reset();
   --seats_taken_;
 }
@@ -108,7 +109,11 @@ void Dispatcher::review(Seat& seat) {
   qp.settle();
 
   const Sender* const sender = qp.sender();
-  if (sender != nullptr && sender->has_work() && !seat.sender.is_paused) {
+  const bool has_work = sender != nullptr && sender->has_work();
+  const bool is_stalled = sender != nullptr && !has_work && sender->is_stalled();
+  if (std::exchange(seat.is_stalled, is_stalled) != is_stalled)
+    stalled_senders_ += is_stalled ? 1 : -1;
+  if (has_work && !seat.sender.is_paused) {
     wait_in(seat, sender->destination(), qp.is_reliable() ? kRequests : kDatagrams, seat.sender);
   } else {
     seat.sender.place.leave();

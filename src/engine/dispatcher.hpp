@@ -66,6 +66,8 @@ class Dispatcher {
   Instant next_deadline() const;
   /// Whether a peer is owed something that has not been sent.
   bool owes_responses() const;
+  /// Whether more than completions hangs on the next acknowledgement.
+  bool has_stalled_senders() const { return stalled_senders_ > 0; }
 
  private:
   struct Seat;
@@ -106,6 +108,7 @@ class Dispatcher {
     Envelope lane_envelope;
     Slot lane_slot = 0;
     std::uint32_t rate_limit = 0;
+    bool is_stalled = false;
     std::uint32_t mark = 0;  ///< Of its latest request.
     Instant timer = kNever;  ///< Its entry in `timers_`. An entry that is early is put back later.
   };
@@ -135,6 +138,7 @@ class Dispatcher {
   std::vector<std::unique_ptr<Seat>> seats_;
   std::uint32_t seats_taken_ = 0;
   std::uint32_t next_seat_;
+  int stalled_senders_ = 0;
   std::uint32_t ever_added_ = 0;
   std::priority_queue<Timer, std::vector<Timer>, std::greater<>> timers_;
   wire::OutPacket packet_;

@@ -16,6 +16,11 @@ using Acks = Dispatcher::Acks;
 constexpr Duration kPatienceBeforeYield = 20us;
 constexpr std::uint32_t kPollsBetweenYields = 32;
 
+// Small requests go in bursts, which share a system call or a memory fence, once a queue is deep.
+constexpr std::uint64_t kDeepQueue = 8;
+constexpr std::uint64_t kSmallRequest = 1 * KiB;
+constexpr std::uint32_t kLongestBurst = 32;
+
 constexpr Duration kPatienceAtExit = 100ms;
 
 class KernelPager final : public Pager {
@@ -48,7 +53,7 @@ void Engine::count(Counter counter, std::uint64_t amount) {
 Engine::Hold::~Hold() {
   if (engine_.notices_.has_news() || !engine_.notices_.explanations().empty())
     engine_.publish(os::now());
-  if (engine_.attachment() != nullptr) engine_.service_->wake_by(engine_.next_deadline());
+  if (engine_.attachment() != nullptr) engine_.service_->take_over();
   engine_.lock_.unlock();
 }
 
@@ -192,6 +197,9 @@ Result<> Engine::check_live(const QueuePair& qp) {
 
 Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask) {
   VERBENA_CHECK(check_live(qp));
+  if ((mask & IBV_QP_STATE) != 0 && change.qp_state == IBV_QPS_SQD &&
+      attachment_->streams() != nullptr)
+    attachment_->streams()->end_silence(qp);
   if ((mask & IBV_QP_STATE) != 0 &&
       (change.qp_state == IBV_QPS_ERR || change.qp_state == IBV_QPS_RESET))
     catch_up(qp);
@@ -240,7 +248,18 @@ void Engine::transmit(QueuePair& qp) {
   if (attachment() == nullptr || !attachment_->dispatcher().has(qp)) [[unlikely]]
     return qp.settle();
   ++posts_;
+  posts_held_ = 0;
   attachment_->transmit(qp, os::now());
+}
+
+void Engine::transmit_soon(QueuePair& qp) {
+  // Only a napping service thread is sure to send a burst that the program strands.
+  const bool may_wait = qp.sends.tail() - qp.sends.head() > kDeepQueue &&
+                        qp.sends[qp.sends.tail() - 1].length <= kSmallRequest &&
+                        qp.state() == IBV_QPS_RTS && qp.sender() != nullptr &&
+                        service_->is_napping();
+  if (!may_wait || ++posts_held_ == kLongestBurst) return transmit(qp);
+  attachment_->dispatcher().review(qp);
 }
 
 void Engine::arm(CompletionQueue& queue, bool solicited_only) {
@@ -258,13 +277,14 @@ void Engine::poll() {
     const bool is_busy = service_->is_napping();
     if (step(now, is_busy, is_busy ? Acks::may_wait_once : Acks::send).has_worked)
       last_worked_ = now;
-    if (!is_busy) service_->wake_by(next_deadline());
+    service_->take_over();
     is_in_vain = now - last_worked_ > kPatienceBeforeYield;
   }
   if (is_in_vain && count % kPollsBetweenYields == 0) sched_yield();
 }
 
 Progress Engine::step(Instant now, bool is_spinning, Acks acks) {
+  posts_held_ = 0;
   const Progress progress = attachment_->step(now, is_spinning, acks);
   publish(now);
   return progress;

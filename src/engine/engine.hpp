@@ -84,6 +84,8 @@ class Engine {
   void count(Counter counter, std::uint64_t amount = 1);
   /// Sends what has been posted.
   void transmit(QueuePair& qp);
+  /// The same, but a small request deep in a busy program's queue may wait for its next poll.
+  void transmit_soon(QueuePair& qp);
   void arm(CompletionQueue& queue, bool solicited_only);
 
  private:
@@ -131,6 +133,7 @@ class Engine {
 
   std::atomic<std::uint32_t> polls_ = 0;  ///< Roughly: pollers race to count.
   std::uint32_t posts_ = 0;
+  std::uint32_t posts_held_ = 0;
   Instant last_worked_;
 };
 

@@ -60,6 +60,16 @@ void ServiceThread::wake() {
   attachment_.local_link().doorbell().ring();
 }
 
+void ServiceThread::brief() {
+  if (!choose_acks() || engine_.next_deadline() < wakes_at_.load(std::memory_order_relaxed)) wake();
+}
+
+/// A program that polls for its completions finds their acknowledgements itself.
+bool ServiceThread::choose_acks() {
+  return attachment_.local_link().want_acks(engine_.notices().is_any_queue_armed() ||
+                                            attachment_.dispatcher().has_stalled_senders());
+}
+
 void ServiceThread::run() {
   prctl(PR_SET_NAME, "verbena");
   ask_for_prompt_wake_ups();
@@ -90,7 +100,9 @@ void ServiceThread::attend() {
     spins_until_ = os::now() + kSpin;
   }
   const Instant deadline = engine_.next_deadline();
-  if (now < spins_until_ || deadline <= now || !attachment_.local_link().prepare_to_sleep()) return;
+  if (now < spins_until_ || deadline <= now || !choose_acks() ||
+      !attachment_.local_link().prepare_to_sleep())
+    return;
 
   wakes_at_.store(deadline, std::memory_order_relaxed);
   lock.unlock();

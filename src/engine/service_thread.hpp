@@ -28,9 +28,9 @@ class ServiceThread {
   // With the engine's lock.
 
   bool is_napping() const { return is_napping_.load(std::memory_order_relaxed); }
-  /// Has the thread take a step by then, unless it naps.
-  void wake_by(Instant deadline) {
-    if (deadline < wakes_at_.load(std::memory_order_relaxed)) wake();
+  /// A thread of the program is leaving the engine: makes sure of what is due next.
+  void take_over() {
+    if (!is_napping()) brief();
   }
   /// The program may stop polling now.
   void end_nap() {
@@ -39,6 +39,8 @@ class ServiceThread {
 
  private:
   void run();
+  void brief();
+  bool choose_acks();
   void attend();
   void nap();
   bool should_nap(bool was_contended, Progress progress);

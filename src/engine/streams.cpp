@@ -45,7 +45,16 @@ void Streams::forget(const Connection& connection) {
 
 void Streams::review(QueuePair& qp) {
   const auto found = connections_.find(&qp);
-  found != connections_.end() ? settle(found->second) : qp.settle();
+  if (found == connections_.end()) return qp.settle();
+  // New requests join a backlog, which moves when the socket has room.
+  if (!found->second.awaits_room || qp.state() != IBV_QPS_RTS) settle(found->second);
+}
+
+void Streams::end_silence(const QueuePair& qp) {
+  const auto found = connections_.find(&qp);
+  if (found == connections_.end()) return;
+  found->second.stream.end_silence();
+  settle(found->second);
 }
 
 void Streams::finish(const QueuePair& qp) {
@@ -62,6 +71,7 @@ void Streams::resume() {
 }
 
 void Streams::remove(const QueuePair& qp) {
+  end_silence(qp);
   const auto found = connections_.find(&qp);
   if (found == connections_.end()) return;
   found->second.tcp.close();  // Not a reset, which would lose the sends that have completed.
@@ -69,11 +79,7 @@ void Streams::remove(const QueuePair& qp) {
 }
 
 void Streams::step(Instant now, Progress& progress) {
-  while (next_deadline() <= now) {
-    Connection& connection = connections_.at(silences_.extract(silences_.begin()).mapped());
-    connection.stream.end_silence();
-    settle(connection);
-  }
+  while (next_deadline() <= now) end_silence(*silences_.extract(silences_.begin()).mapped());
 
   std::array<epoll_event, 16> events;
   const long count = syscall(SYS_epoll_pwait, fd(), events.data(), events.size(), 0, nullptr, 0);

@@ -28,6 +28,8 @@ class Streams {
   void finish(const QueuePair& qp);
   /// A port has come up again. While it was down, its connections sent nothing.
   void resume();
+  /// Sends what has waited for the connection to settle, as before a close.
+  void end_silence(const QueuePair& qp);
   /// The queue pair is being destroyed.
   void remove(const QueuePair& qp);
 

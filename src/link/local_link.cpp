@@ -141,6 +141,7 @@ void LocalLink::receive_from(Slot slot, Inbound& inbound) {
   for (std::uint32_t taken = 0; taken < kBatchPackets && bytes < kBatchBytes; ++taken) {
     const RingReader::Found found = inbound.reader.peek(packet);
     if (found == RingReader::Found::nothing) break;
+    if (taken > 1) inbound.reader.fetch_ahead();
     if (found == RingReader::Found::packet) {
       origin_.listener.on_packet(packet);
       bytes += packet.size();
@@ -178,14 +179,26 @@ void LocalLink::sweep() {
   });
 }
 
+/// After a change that writers look for once they have written.
+bool LocalLink::has_news() {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  bool found = false;
+  for_each_active(
+      [&](Slot, const Inbound& inbound) { found = found || inbound.reader.has_news(); });
+  return found;
+}
+
 bool LocalLink::prepare_to_sleep() {
   endpoint_.mailbox->is_asleep = 1;
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  bool has_news = false;
-  for_each_active(
-      [&](Slot, const Inbound& inbound) { has_news = has_news || inbound.reader.has_news(); });
-  if (has_news) wake_up();
-  return !has_news;
+  if (!has_news()) return true;
+  wake_up();
+  return false;
+}
+
+bool LocalLink::want_acks(bool wants) {
+  if (std::exchange(wants_acks_, wants) == wants) return true;
+  endpoint_.mailbox->wants_acks = wants ? 1 : 0;
+  return !wants || !has_news();
 }
 
 }  // namespace verbena

@@ -33,6 +33,8 @@ class LocalLink {
 
   /// Asks writers to ring the doorbell. False if there is something to receive first.
   bool prepare_to_sleep();
+  /// Says whether acknowledgements are to ring it too. False if one may just have failed to.
+  bool want_acks(bool wants);
   /// From the sleeping thread, without the lock.
   void wake_up() const { endpoint_.mailbox->is_asleep.store(0, std::memory_order_relaxed); }
 
@@ -50,6 +52,7 @@ class LocalLink {
   Inbound* open_inbound(Slot slot);
   void receive_from(Slot slot, Inbound& inbound);
   void sweep();
+  bool has_news();
 
   Endpoint endpoint_;
   LocalOrigin origin_;
@@ -58,6 +61,7 @@ class LocalLink {
   std::map<std::pair<Gid, Route*>, std::unique_ptr<Route>> group_routes_;
   std::vector<Inbound*> unanswered_;
   std::uint32_t rounds_ = 0;
+  bool wants_acks_ = false;
 };
 
 }  // namespace verbena

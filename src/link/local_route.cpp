@@ -6,6 +6,11 @@ namespace {
 /// A packet this long is announced at once, so that the reader copies it while we copy the next.
 constexpr std::uint32_t kAnnounceAtOnce = 16 * KiB;
 
+bool is_plain_ack(const wire::Header& header) {
+  return header.traits().operation == wire::Operation::acknowledge &&
+         header.syndrome.kind() == wire::Syndrome::Kind::ack;
+}
+
 }  // namespace
 
 Route::Traits LocalRoute::traits() const {
@@ -23,7 +28,7 @@ Result<> LocalRoute::connect() {
   const RingWriter writer{**ring};
   peer_ = std::make_unique<Peer>(Peer{std::move(*mailbox), std::move(*ring),
                                       os::Doorbell{std::move(access->doorbell)}, writer});
-  has_unannounced_ = true;
+  has_unannounced_ = has_urgent_ = true;
   return {};
 }
 
@@ -48,18 +53,20 @@ void LocalRoute::send(const wire::OutPacket& packet) {
     return origin_.listener.on_drop(packet.envelope->source, Counter::dropped_no_peer, {});
   peer_->writer.write(packet);
   has_unannounced_ = true;
+  has_urgent_ = has_urgent_ || !is_plain_ack(packet.header);
   if (packet.payload.size() >= kAnnounceAtOnce) flush();
 }
 
 void LocalRoute::flush() {
   if (!std::exchange(has_unannounced_, false) || !peer_) return;
+  peer_->writer.publish();
   // The reader clears a flag and then looks at the ring; we fill the ring and then look at the
   // flag.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   auto& word = peer_->mailbox->active_rings[origin_.slot / 64];
   const std::uint64_t bit = 1ULL << origin_.slot % 64;
   if ((word.load(std::memory_order_relaxed) & bit) == 0) word |= bit;
-  wake();
+  if (std::exchange(has_urgent_, false) || peer_->mailbox->wants_acks != 0) wake();
 }
 
 void LocalRoute::wake() const {

@@ -50,6 +50,7 @@ class LocalRoute final : public Route {
   std::unique_ptr<Peer> peer_;
   std::optional<std::uint32_t> asked_at_version_;
   bool has_unannounced_ = false;
+  bool has_urgent_ = false;  ///< Among those, more than plain acknowledgements.
 };
 
 }  // namespace verbena

@@ -16,7 +16,8 @@ struct Mailbox {
   /// A bit for each ring that the owner must look at. The owner leaves the bits of busy rings set,
   /// so that their writers need only read this line.
   std::array<std::atomic<std::uint64_t>, kSlotCount / 64> active_rings;
-  std::atomic<std::uint32_t> is_asleep;  ///< Whoever clears this rings the owner's doorbell.
+  std::atomic<std::uint32_t> is_asleep;   ///< Whoever clears this rings the owner's doorbell.
+  std::atomic<std::uint32_t> wants_acks;  ///< Otherwise a plain ACK is not worth waking it for.
 
   // Written by the daemon.
   std::atomic<std::uint32_t> is_gone;

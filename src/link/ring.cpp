@@ -9,6 +9,8 @@ using Cell = Ring::Cell;
 
 constexpr std::uint32_t kCellsForPacket = 2;  // Its envelope may need one too.
 constexpr std::uint32_t kCellsKeptForSmall = 16;
+/// A line takes about as long to come from another core as this many small packets take to handle.
+constexpr std::uint32_t kCellsFetchedAhead = 6;
 constexpr unsigned kMinMtuLog2 = 8;
 constexpr unsigned kMaxMtuLog2 = 12;
 
@@ -24,6 +26,7 @@ RingWriter::RingWriter(Ring& ring) : ring_{ring}, consumed_{ring.consumed}, writ
          ring_.cells[written_ % Ring::kCells].stamp == written_ + 1) {
     ++written_;
   }
+  published_ = written_;
 }
 
 bool RingWriter::fits(bool is_small) const {
@@ -43,23 +46,26 @@ bool RingWriter::has_room(bool is_small) {
   return false;
 }
 
-Cell& RingWriter::next_cell() {
+Cell& RingWriter::take_cell() {
   bulk_written_before_[written_ % Ring::kCells] = bulk_written_;
-  return ring_.cells[written_ % Ring::kCells];
+  __builtin_prefetch(&ring_.cells[(written_ + kCellsFetchedAhead) % Ring::kCells], 1);
+  return ring_.cells[written_++ % Ring::kCells];
 }
 
-void RingWriter::publish(Cell& cell) { cell.stamp.store(++written_, std::memory_order_release); }
+void RingWriter::publish() {
+  for (; published_ != written_; ++published_)
+    ring_.cells[published_ % Ring::kCells].stamp.store(published_ + 1, std::memory_order_release);
+}
 
 void RingWriter::write(const wire::OutPacket& packet) {
   if (envelope_ != *packet.envelope) [[unlikely]] {
     envelope_ = *packet.envelope;
-    Cell& cell = next_cell();
+    Cell& cell = take_cell();
     cell.label = {.kind = Cell::Kind::envelope};
     std::memcpy(cell.bytes.data(), packet.envelope, sizeof(Envelope));
-    publish(cell);
   }
 
-  Cell& cell = next_cell();
+  Cell& cell = take_cell();
   const std::uint32_t header_size = packet.header.traits().header_size;
   const std::uint32_t size = packet.payload.size();
   const std::uint32_t bulk_offset = bulk_written_ % Ring::kBulkBytes;
@@ -74,7 +80,6 @@ void RingWriter::write(const wire::OutPacket& packet) {
                 .mtu_log2 = static_cast<std::uint8_t>(std::countr_zero(packet.mtu)),
                 .bulk_line = static_cast<std::uint16_t>(bulk_offset / Ring::kLine),
                 .payload_size = size};
-  publish(cell);
 }
 
 bool RingWriter::is_answered(std::uint32_t mark) const {
@@ -109,6 +114,12 @@ RingReader::Found RingReader::peek(wire::Packet& packet) {
     return Found::packet;
   }
   return Found::nothing;
+}
+
+void RingReader::fetch_ahead() {
+  if (static_cast<std::int32_t>(fetched_ - consumed_) < 0) fetched_ = consumed_;
+  while (fetched_ != consumed_ + kCellsFetchedAhead)
+    __builtin_prefetch(&ring_.cells[++fetched_ % Ring::kCells]);
 }
 
 bool RingReader::writer_waits() {

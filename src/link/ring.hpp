@@ -54,18 +54,20 @@ class RingWriter {
   bool has_room(bool is_small);
   /// There must be room.
   void write(const wire::OutPacket& packet);
+  /// Shows the reader what has been written. One on our heels would take each line from us twice.
+  void publish();
 
   std::uint32_t written() const { return written_; }
   bool is_answered(std::uint32_t mark) const;
 
  private:
   bool fits(bool is_small) const;
-  Ring::Cell& next_cell();
-  void publish(Ring::Cell& cell);
+  Ring::Cell& take_cell();
 
   Ring& ring_;
   std::uint32_t consumed_;  ///< As last seen; looking costs a cache miss.
   std::uint32_t written_;
+  std::uint32_t published_;
   std::uint32_t bulk_written_ = Ring::kBulkBytes;
   std::array<std::uint32_t, Ring::kCells> bulk_written_before_{};
   std::optional<Envelope> envelope_;
@@ -85,6 +87,8 @@ class RingReader {
   /// Unless it finds nothing, follow it with pop() when done with the packet.
   Found peek(wire::Packet& packet);
   void pop() { ring_.consumed.store(++consumed_, std::memory_order_release); }
+  /// Speeds up a burst, but takes cells from a writer that is only just ahead.
+  void fetch_ahead();
   void mark_answered() { ring_.answered.store(consumed_, std::memory_order_release); }
   /// Whether the writer has asked to be woken when there is room. Asking clears the request.
   bool writer_waits();
@@ -92,6 +96,7 @@ class RingReader {
  private:
   Ring& ring_;
   std::uint32_t consumed_ = 0;
+  std::uint32_t fetched_ = 0;
   Envelope envelope_;
 };
 

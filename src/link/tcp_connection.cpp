@@ -4,6 +4,24 @@
 
 namespace verbena {
 
+namespace {
+
+os::SocketAddress peer_of(int socket) {
+  os::SocketAddress address;
+  socklen_t length = os::SocketAddress::kCapacity;
+  getpeername(socket, address.get(), &length);
+  return address;
+}
+
+}  // namespace
+
+TcpConnection::TcpConnection(os::Descriptor socket) : socket_{std::move(socket)} {
+  // Loopback has no queue to protect, so an algorithm that paces, such as BBR, only costs timers.
+  constexpr std::string_view kUnpaced = "reno";
+  if (peer_of(fd()).gid().is_loopback())
+    setsockopt(fd(), SOL_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
+}
+
 std::size_t TcpConnection::segment_size() const {
   constexpr int kLeast = 256;
   int size = 0;
@@ -20,9 +38,7 @@ Duration TcpConnection::time_since_output() const {
 }
 
 std::string TcpConnection::peer() const {
-  os::SocketAddress address;
-  socklen_t length = os::SocketAddress::kCapacity;
-  getpeername(fd(), address.get(), &length);
+  const os::SocketAddress address = peer_of(fd());
   return text("port {} of {}", address.port(), to_string(address.gid()));
 }
 

@@ -12,7 +12,7 @@ class TcpConnection {
  public:
   enum class State : std::uint8_t { open, finished, broken };
 
-  explicit TcpConnection(os::Descriptor socket) : socket_{std::move(socket)} {}
+  explicit TcpConnection(os::Descriptor socket);
 
   int fd() const { return socket_.get(); }
   State state() const { return state_; }

@@ -23,7 +23,8 @@ class UdpReceiver {
   void receive(const UdpInlet& inlet);
 
  private:
-  static constexpr std::size_t kBatch = 8;
+  /// Well under a window, so that the sender hears from us before it has to stop.
+  static constexpr std::size_t kBatch = 4;
   static constexpr std::size_t kMessageBytes = 64 * KiB;
 
   struct Arrival {

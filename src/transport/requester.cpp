@@ -327,9 +327,10 @@ void Requester::handle_timeout(Instant now, bool peer_is_behind) {
   is_probing_ = true;
   if (timed_out && retries_++ >= qp_.attributes.retry_cnt) return give_up();
   explain_long_wait();
-  // The first probe of a wait is everyday business on a lossy network.
-  if (qp_.witness != nullptr && (timer_.probes() > 1 || qp_.attributes.retry_cnt == 0))
-    qp_.witness->ask_about_peer(qp_);
+  // Asking goes through the daemon, and on a crowded machine would slow us until others asked too.
+  const bool may_soon_explain =
+      2 * retries_ >= qp_.attributes.retry_cnt || timer_.probes() >= kProbesInASecond - 1;
+  if (qp_.witness != nullptr && may_soon_explain) qp_.witness->ask_about_peer(qp_);
 }
 
 void Requester::give_up() {

@@ -21,6 +21,9 @@ class Requester final : public Sender {
   ~Requester() override;
 
   bool has_work() const override;
+  bool is_stalled() const override {
+    return cursor_ != qp_.sends.tail() || failed_ || qp_.state() == IBV_QPS_SQD;
+  }
   Destination destination() const override;
   Offer poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) override;
   bool is_drained() const override { return qp_.sends.head() == started_; }

@@ -48,11 +48,9 @@ constexpr Report report_for(Rejection::Kind kind) {
 
 }  // namespace
 
-Responder::Responder(QpContext& qp) : qp_{qp}, expected_{qp.attributes.rq_psn}, assembler_{qp} {
-  fit_read_depth();
-}
+Responder::Responder(QpContext& qp) : qp_{qp}, expected_{qp.attributes.rq_psn}, assembler_{qp} {}
 
-/// The depth can grow later, in SQD.
+/// Many queue pairs never serve a read, and the depth can grow later, in SQD.
 void Responder::fit_read_depth() {
   if (answers_.size() >= qp_.attributes.max_dest_rd_atomic) return;
   std::vector<Answer> larger(std::bit_ceil<std::size_t>(qp_.attributes.max_dest_rd_atomic));

@@ -26,6 +26,8 @@ class Sender {
 
   /// Whether poll_transmit() might have something.
   virtual bool has_work() const = 0;
+  /// Without work: whether an acknowledgement may bring some, or an event.
+  virtual bool is_stalled() const { return false; }
   /// Where the next packet goes. Ask only while has_work().
   virtual Destination destination() const = 0;
   virtual Offer poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) = 0;

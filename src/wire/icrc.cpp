@@ -1,8 +1,8 @@
 #include "wire/icrc.hpp"
 
 #include <endian.h>
-#include <libdeflate.h>
 
+#include "wire/crc32.hpp"
 #include "wire/network_header.hpp"
 #include "wire/opcode.hpp"
 
@@ -44,37 +44,21 @@ uint32_t compute(const Flow& flow, uint16_t identification, Bytes transport) {
   ip[ip_size + kUdpHeaderSize + 4] = 0xFF;  // The BTH's congestion bits.
 
   const std::size_t front_size = kRouteHeaderSize + ip_size + kUdpHeaderSize + kBthSize;
-  const Bytes back = transport.subspan(kBthSize);
-  return libdeflate_crc32(libdeflate_crc32(0, front.data(), front_size), back.data(), back.size());
+  return extend_crc32(extend_crc32(0, Bytes{front}.first(front_size)), transport.subspan(kBthSize));
 }
 
 // A CRC is linear: changing the Identification changes the CRC by that change times x^n, where n
 // counts the bits from the field to the end. Dividing by x^n therefore recovers the change.
-// Polynomials are bit-reflected, as CRC-32 has them.
-
-constexpr uint32_t kPolynomial = 0xEDB8'8320;
-constexpr uint32_t kOne = 1U << 31;
-
-constexpr uint32_t times_x(uint32_t a) { return a >> 1 ^ (-(a & 1) & kPolynomial); }
-constexpr uint32_t over_x(uint32_t a) {
-  return (a & kOne) != 0 ? (a ^ kPolynomial) << 1 | 1 : a << 1;
-}
-
-constexpr uint32_t multiply(uint32_t a, uint32_t b) {
-  uint32_t product = 0;
-  for (; a != 0; a <<= 1, b = times_x(b)) product ^= -(a >> 31) & b;
-  return product;
-}
 
 /// x^-n for each size of transport, in words.
 constexpr auto kBackToIdentification = [] {
   constexpr unsigned kBytesBeforeBth = kIpv4HeaderSize - 4 + kUdpHeaderSize;
   std::array<uint32_t, kMaxTransportSize / 4 + 1> table{};
-  uint32_t power = kOne;
-  for (unsigned bit = 0; bit < kBytesBeforeBth * 8; ++bit) power = over_x(power);
+  uint32_t power = modular::kOne;
+  for (unsigned bit = 0; bit < kBytesBeforeBth * 8; ++bit) power = modular::over_x(power);
   for (uint32_t& entry : table) {
     entry = power;
-    for (unsigned bit = 0; bit < 32; ++bit) power = over_x(power);
+    for (unsigned bit = 0; bit < 32; ++bit) power = modular::over_x(power);
   }
   return table;
 }();
@@ -98,7 +82,7 @@ bool is_intact(const Flow& flow, Bytes datagram) {
   const uint32_t difference = le32toh(carried) ^ compute(flow, 0, transport);
   if (difference == 0) return true;
   return flow.source.is_ipv4() &&
-         multiply(difference, kBackToIdentification[transport.size() / 4]) <= 0xFFFF;
+         modular::multiply(difference, kBackToIdentification[transport.size() / 4]) <= 0xFFFF;
 }
 
 }  // namespace verbena::wire

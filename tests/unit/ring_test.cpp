@@ -29,6 +29,7 @@ class RingTest : public testing::Test {
         .header = {.opcode = 0x04, .psn = Psn{number}}, .envelope = &envelope, .mtu = 1024};
     packet.payload.append(payload(number));
     writer.write(packet);
+    writer.publish();
   }
 
   bool read(RingReader& reader, std::uint32_t number) const {

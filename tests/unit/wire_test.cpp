@@ -5,6 +5,7 @@
 #include <set>
 
 #include "unit/capture.hpp"
+#include "wire/crc32.hpp"
 #include "wire/crc32c.hpp"
 #include "wire/mpa.hpp"
 #include "wire/packet.hpp"
@@ -150,6 +151,17 @@ TEST(Iwarp, TheCrcIsAnotherLibrarys) {
     const std::uint32_t expected = ~crc32_iscsi(bytes.data(), static_cast<int>(bytes.size()), ~0U);
     ASSERT_EQ(crc32c(bytes), expected);
     ASSERT_EQ(crc32c_by_table(bytes), expected);
+  }
+}
+
+TEST(Crc32, AgreesWithIsalAtEverySizeAndAlignment) {
+  std::mt19937 random{2};
+  std::vector<std::uint8_t> data(4200);
+  std::ranges::generate(data, [&] { return random() & 0xFF; });
+  for (std::size_t size = 0; size <= data.size(); ++size) {
+    const Bytes bytes = Bytes{data}.last(size);
+    const auto before = static_cast<std::uint32_t>(random());
+    ASSERT_EQ(extend_crc32(before, bytes), crc32_gzip_refl(before, bytes.data(), size)) << size;
   }
 }
 
