@@ -23,6 +23,9 @@ add_compile_options(-fno-strict-aliasing)
 # libc declares paths never null, but answers a null one with EFAULT, and so must our wrappers.
 add_compile_options(-fno-delete-null-pointer-checks)
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_compile_options(-mprfchw)  # Prefetching for a write. Processors without it do nothing.
+endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   # Otherwise GCC clears a header or a completion with `rep stos`, which is slow to start.
   add_compile_options(-mstringop-strategy=libcall)
@@ -39,6 +42,7 @@ if(VERBENA_SANITIZE)
 endif()
 
 add_subdirectory(src)
+add_subdirectory(packaging)
 add_executable(limits EXCLUDE_FROM_ALL bench/limits.cpp)
 if(VERBENA_TESTS)
   enable_testing()

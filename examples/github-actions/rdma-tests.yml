@@ -1,0 +1,15 @@
+# A workflow whose later steps all have an RDMA device. It takes Verbena's package from your repository.
+name: RDMA tests
+on: [push, pull_request]
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo apt-get update && sudo apt-get install -y ./tools/verbena_*.deb ibverbs-utils
+      # $GITHUB_ENV takes NAME=value lines, with no quotes and no "export".
+      - run: verbena run -- env | grep -E '^(LD_PRELOAD|ASAN_OPTIONS|VERBENA_[A-Z_]+)=' >>"$GITHUB_ENV"
+      - run: ibv_devinfo
+      # Only verbena run can judge a run, and so fail one whose RDMA tests all skipped themselves.
+      - run: verbena run --expect-traffic -- make test

@@ -1,0 +1,16 @@
+configure_file(verbena.1.in verbena.1 @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/verbena.1 DESTINATION share/man/man1)
+install(FILES verbena.bash DESTINATION share/bash-completion/completions RENAME verbena)
+install(DIRECTORY ../docs ../examples DESTINATION share/doc/verbena USE_SOURCE_PERMISSIONS)
+install(FILES ../README.md DESTINATION share/doc/verbena)
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_CONTACT "The Verbena project")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "RDMA adapter made of software")
+set(CPACK_PACKAGE_DESCRIPTION
+    "Gives unmodified libibverbs and librdmacm programs a device that behaves as a\ncard does. It needs no card, kernel module or root.")
+set(CPACK_PACKAGE_FILE_NAME verbena-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION net)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+include(CPack)
