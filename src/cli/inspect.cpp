@@ -120,6 +120,15 @@ void print_heading(const Json& document) {
                         : text("{} processes", count)));
 }
 
+void print_context(const Json& qp) {
+  for (const auto& [key, value] : qp.items()) {
+    const std::string shown = value.is_object() ? list_fields(value, key != "counters")
+                              : value.is_null() ? ""
+                                                : show(key, value);
+    if (key != "qpn" && !shown.empty()) say(text("  {:<16}{}", key, shown));
+  }
+}
+
 }  // namespace
 
 Result<> print_status(const std::string& fabric, bool as_json) {
@@ -141,12 +150,7 @@ Result<> print_qp(const std::string& fabric, const std::string& number, bool as_
       if (qp["qpn"] != *qpn) continue;
       if (as_json) return say_json(qp), Result<>{};
       say(text("QP {:#x} of {}", *qpn, name_of(process)));
-      for (const auto& [key, value] : qp.items()) {
-        const std::string shown = value.is_object() ? list_fields(value, key != "counters")
-                                  : value.is_null() ? ""
-                                                    : show(key, value);
-        if (key != "qpn" && !shown.empty()) say(text("  {:<16}{}", key, shown));
-      }
+      print_context(qp);
       return {};
     }
   }

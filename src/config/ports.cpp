@@ -141,6 +141,7 @@ Result<> check_combination(const Settings& settings) {
 
 Result<> check_devices_of(const faults::Rules& rules, const std::vector<Port>& ports) {
   std::vector<std::string_view> names;
+  names.reserve(ports.size());
   for (const Port& port : ports) names.emplace_back(port.name);
   for (const faults::Rule& rule : rules) {
     if (rule.filter.device.empty() || std::ranges::count(names, rule.filter.device) > 0) continue;

@@ -300,14 +300,16 @@ void Dispatcher::send(Instant now, Lane& lane, Seat& seat, Passage way, bool is_
 /// The static rate holds for all that a queue pair sends, and the rate limit for its requests.
 void Dispatcher::pace(Instant now, Seat& seat, bool is_sender) {
   const int megabits = find_rate(&Rate::rate, packet_.envelope->static_rate).megabits;
-  const double limit = is_sender && seat.rate_limit != 0 ? seat.rate_limit * 1e3 : kNoLimit;
+  double bits_per_second = kNoLimit;
+  if (megabits > 0) bits_per_second = megabits * 1e6;
+  if (is_sender && seat.rate_limit != 0)
+    bits_per_second = std::min(bits_per_second, seat.rate_limit * 1e3);
   const std::uint32_t size = packet_.payload.size();
   const std::uint64_t headers =
       wire::packet_count(size, packet_.mtu) * (wire::kBthSize + wire::kIcrcSize);
 
   Ticket& ticket = is_sender ? seat.sender : seat.receiver;
-  ticket.pacer.charge(now, size + headers,
-                      std::min(limit, megabits > 0 ? megabits * 1e6 : kNoLimit) / 8);
+  ticket.pacer.charge(now, size + headers, bits_per_second / 8);
   ticket.is_paused = ticket.pacer.paused_until() > now;
   // Otherwise the requester would take its own pause for the peer's silence.
   if (ticket.is_paused && is_sender && seat.qp.is_reliable()) packet_.header.ack_requested = true;

@@ -106,11 +106,14 @@ Route& LocalLink::route_to_group(const Gid& group, Route* beyond) {
 
 LocalLink::Inbound* LocalLink::open_inbound(Slot slot) {
   auto ring = os::map<Ring>(endpoint_.file.get(), Mailbox::ring_offset(slot));
+  const std::uint64_t bit = 1ULL << slot % 64;
   if (!ring) {
-    endpoint_.mailbox->active_rings[slot / 64] &= ~(1ULL << slot % 64);
+    endpoint_.mailbox->unmapped_rings[slot / 64] |= bit;
+    endpoint_.mailbox->active_rings[slot / 64] &= ~bit;
     origin_.listener.on_drop({}, Counter::dropped_no_peer, ring.error().reason);
     return nullptr;
   }
+  endpoint_.mailbox->unmapped_rings[slot / 64] &= ~bit;
   const RingReader reader{**ring};
   inbound_[slot] = std::make_unique<Inbound>(Inbound{std::move(*ring), reader});
   return inbound_[slot].get();

@@ -45,13 +45,19 @@ void LocalRoute::reconnect_if_changed() {
 bool LocalRoute::has_room(Need need) {
   if (!is_connected()) [[unlikely]]
     reconnect_if_changed();
-  return !peer_ || peer_->writer.has_room(need == Need::acknowledgement);
+  const bool fits = !peer_ || peer_->writer.has_room(need == Need::acknowledgement);
+  is_overflowing_ = !fits && is_unheard();
+  return fits || is_overflowing_;
 }
 
 void LocalRoute::send(const wire::OutPacket& packet) {
   if (!peer_)
     return origin_.listener.on_drop(packet.envelope->source, Counter::dropped_no_peer, {});
-  peer_->writer.write(packet);
+  if (is_overflowing_) [[unlikely]] {
+    origin_.listener.on_drop(packet.envelope->source, Counter::dropped_ring_full, {});
+  } else {
+    peer_->writer.write(packet);
+  }
   has_unannounced_ = true;
   has_urgent_ = has_urgent_ || !is_plain_ack(packet.header);
   if (packet.payload.size() >= kAnnounceAtOnce) flush();
@@ -64,8 +70,7 @@ void LocalRoute::flush() {
   // flag.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   auto& word = peer_->mailbox->active_rings[origin_.slot / 64];
-  const std::uint64_t bit = 1ULL << origin_.slot % 64;
-  if ((word.load(std::memory_order_relaxed) & bit) == 0) word |= bit;
+  if ((word.load(std::memory_order_relaxed) & our_bit()) == 0) word |= our_bit();
   if (std::exchange(has_urgent_, false) || peer_->mailbox->wants_acks != 0) wake();
 }
 
@@ -77,7 +82,7 @@ void LocalRoute::wake() const {
 
 bool LocalRoute::is_peer_behind(std::uint32_t mark) const {
   // A mark ahead of the ring was made for an earlier owner of the slot.
-  return is_connected() && peer_->writer.written() - mark <= 2 * Ring::kCells &&
+  return is_connected() && !is_unheard() && peer_->writer.written() - mark <= 2 * Ring::kCells &&
          !peer_->writer.is_answered(mark);
 }
 

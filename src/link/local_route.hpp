@@ -42,6 +42,10 @@ class LocalRoute final : public Route {
   bool is_connected() const {
     return peer_ && peer_->mailbox->is_gone.load(std::memory_order_relaxed) == 0;
   }
+  std::uint64_t our_bit() const { return 1ULL << origin_.slot % 64; }
+  bool is_unheard() const {
+    return (peer_->mailbox->unmapped_rings[origin_.slot / 64] & our_bit()) != 0;
+  }
   Result<> connect();
   void reconnect_if_changed();
 
@@ -49,6 +53,7 @@ class LocalRoute final : public Route {
   Slot slot_;
   std::unique_ptr<Peer> peer_;
   std::optional<std::uint32_t> asked_at_version_;
+  bool is_overflowing_ = false;  ///< The ring is full, and the peer cannot read it.
   bool has_unannounced_ = false;
   bool has_urgent_ = false;  ///< Among those, more than plain acknowledgements.
 };

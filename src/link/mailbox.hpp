@@ -19,6 +19,9 @@ struct Mailbox {
   std::atomic<std::uint32_t> is_asleep;   ///< Whoever clears this rings the owner's doorbell.
   std::atomic<std::uint32_t> wants_acks;  ///< Otherwise a plain ACK is not worth waking it for.
 
+  /// A bit for each ring that the owner has had no memory to map, so that its writer does not wait.
+  std::array<std::atomic<std::uint64_t>, kSlotCount / 64> unmapped_rings;
+
   // Written by the daemon.
   std::atomic<std::uint32_t> is_gone;
   std::atomic<std::uint32_t> fabric_version;  ///< Changes as processes and groups come and go.

@@ -101,6 +101,13 @@ std::size_t Framing::markers_in(std::size_t plain_size) const {
              : (plain_size - first_marker() - 1) / (kMarkerSpacing - kMarkerSize) + 1;
 }
 
+bool Framing::ends_at_marker(std::size_t message_size) const {
+  const std::size_t plain_size = plain_size_of(message_size);
+  const std::size_t markers = markers_in(plain_size);
+  return markers > 0 &&
+         plain_size + markers * kMarkerSize == first_marker() + markers * kMarkerSpacing;
+}
+
 /// A marker points back to its frame's length field, which a leading marker comes before.
 std::uint16_t Framing::pointer_of(std::size_t marker_at) const {
   return static_cast<std::uint16_t>(first_marker() == 0 && marker_at != 0 ? marker_at - kMarkerSize

@@ -69,6 +69,9 @@ class Framing {
   /// The longest message whose frame fits in a TCP segment of this size.
   std::size_t max_message(std::size_t segment_size) const;
 
+  /// Whether the next frame, with this message, would hold a marker and end right before another.
+  bool ends_at_marker(std::size_t message_size) const;
+
   /// Where to write a message, in room for a frame.
   static MutableBytes message_in(MutableBytes room) { return room.subspan(2); }
   /// Makes a frame around the message that has been written, and returns its size.

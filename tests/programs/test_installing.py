@@ -49,8 +49,8 @@ def test_the_man_page_has_every_command_and_option(prefix):
 
 
 @pytest.mark.parametrize("typed, offered", [
-    ("d", "demo doctor"), ("run --exp", "--expect-traffic"), ("run --link i", "ib iwarp"), ("trace --h", "--help --html"),
-    ("run -- ls --li", "")])
+    ("d", "demo doctor"), ("run --exp", "--expect-traffic"), ("run --link i", "ib iwarp"),
+    ("trace --h", "--help --html"), ("run -- ls --li", "")])
 def test_completion_offers_commands_options_and_choices(prefix, typed, offered):
     script = """source "$1"; shift; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
                 _verbena "$1" "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[*]}" """
@@ -60,7 +60,8 @@ def test_completion_offers_commands_options_and_choices(prefix, typed, offered):
 
 def test_the_ctest_recipe_runs_its_tests_side_by_side(prefix, tmp_path):
     output_of("cmake", "-S", EXAMPLES / "ctest", "-B", tmp_path, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
-    assert output_of("ctest", "--test-dir", tmp_path, "-j2", "-V", "--timeout", "60").count("receives_completed=40") == 2
+    log = output_of("ctest", "--test-dir", tmp_path, "-j2", "-V", "--timeout", "60")
+    assert log.count("receives_completed=40") == 2
 
 
 def test_the_github_recipes_variables_give_a_later_step_the_device(prefix, tmp_path):

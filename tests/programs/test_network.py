@@ -23,7 +23,8 @@ MARKED = """
 from pyverbs import addr, cq, device, enums, pd, qp, wr
 context = device.Context(name="verbena0")
 domain, queue = pd.PD(context), cq.CQ(context, 4)
-sender = qp.QP(domain, qp.QPInitAttr(qp_type=enums.IBV_QPT_UD, scq=queue, rcq=queue, cap=qp.QPCap(max_send_wr=2)), qp.QPAttr())
+recipe = qp.QPInitAttr(qp_type=enums.IBV_QPT_UD, scq=queue, rcq=queue, cap=qp.QPCap(max_send_wr=2))
+sender = qp.QP(domain, recipe, qp.QPAttr())
 for index, peer in ((0, "0:0:0:0:0:ffff:c633:6402"), (2, "2001:db8:0:0:0:0:0:2")):
     gid = addr.GID(":".join(group.zfill(4) for group in peer.split(":")))
     route = addr.GlobalRoute(dgid=gid, sgid_index=index, flow_label=0x12345, hop_limit=9, traffic_class=0x68)

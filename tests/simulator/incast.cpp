@@ -12,9 +12,9 @@ constexpr unsigned kIntervalsBetweenJoins = 2;
 constexpr unsigned kStepsInInterval = 10;
 constexpr Connection kConnection{.mtu = IBV_MTU_4096, .buffer_size = 64 * KiB};
 
-class Flow {
+class BulkFlow {
  public:
-  Flow(Host& sender, Host& receiver, ibv_wr_opcode opcode)
+  BulkFlow(Host& sender, Host& receiver, ibv_wr_opcode opcode)
       : from_{sender, kConnection}, to_{receiver, kConnection}, opcode_{opcode} {
     from_.connect(to_);
     to_.connect(from_);
@@ -70,18 +70,18 @@ Incast run_incast(Congestion algorithm, const Bottleneck& bottleneck, ibv_wr_opc
   const double capacity = bottleneck.bytes_per_second * in_milliseconds(Incast::kInterval) / 1000;
 
   Incast incast;
-  std::deque<Flow> flows;
+  std::deque<BulkFlow> flows;
   for (unsigned interval = 0; interval < kIntervals; ++interval) {
     if (flows.size() < Incast::kSenders && interval % kIntervalsBetweenJoins == 0)
       flows.emplace_back(add_host(), receiver, opcode);
     Incast::Sample& sample = incast.samples.emplace_back();
     for (unsigned step = 0; step < kStepsInInterval; ++step) {
-      for (Flow& flow : flows) flow.fill_queue();
+      for (BulkFlow& flow : flows) flow.fill_queue();
       network.run(Incast::kInterval / kStepsInInterval);
       sample.backlog += network.backlog(receiver.slot) / kStepsInInterval;
     }
     std::ranges::transform(flows, sample.shares.begin(),
-                           [&](Flow& flow) { return flow.take_delivered() / capacity; });
+                           [&](BulkFlow& flow) { return flow.take_delivered() / capacity; });
     network.sightings.clear();
   }
   incast.packets_lost = network.overflows;

@@ -83,6 +83,13 @@ void Stream::terminate(Cause cause, Bytes culprit) {
   last_words_.resize(wire::rdmap::Terminate::encode(cause, culprit, last_words_));
 }
 
+std::uint32_t Stream::segment_of(std::uint64_t left, std::size_t header_size) const {
+  const auto size =
+      static_cast<std::uint32_t>(std::min<std::uint64_t>(left, max_message_ - header_size));
+  // Such a frame is legal, but Wireshark takes the next marker for its own and reports a bad CRC.
+  return outbound_.ends_at_marker(header_size + size) ? size - 4 : size;
+}
+
 std::size_t Stream::put(const Header& header, MutableBytes out) const {
   header.encode(out);
   payload_.copy_to(out.subspan(header.size()));
@@ -106,8 +113,7 @@ std::size_t Stream::make_message(MutableBytes out) {
 
 std::size_t Stream::make_response(MutableBytes out) {
   wire::rdmap::ReadRequest& left = peers_reads_.front();
-  const auto size = static_cast<std::uint32_t>(
-      std::min<std::size_t>(left.size, max_message_ - Header::kTaggedSize));
+  const auto size = segment_of(left.size, Header::kTaggedSize);
   const ibv_sge source{left.source_address, size, left.source_stag};
   const auto found = qp_.memory.gather({&source, 1}, 0, size,
                                        {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_READ}, payload_);
@@ -169,8 +175,7 @@ tl::expected<std::size_t, Failure> Stream::make_segment(SendWqe& wqe, MutableByt
   Header header{.opcode = opcode_for(wqe),
                 .offset = sent_,
                 .sequence_number = next_out_[wire::rdmap::kSends]};
-  const auto size = static_cast<std::uint32_t>(
-      std::min<std::uint64_t>(wqe.length - sent_, max_message_ - header.size()));
+  const auto size = segment_of(wqe.length - sent_, header.size());
   VERBENA_CHECK(gather_segment(qp_, cursor_, {sent_, size}, payload_));
   header.is_last = sent_ + size == wqe.length;
   if (header.is_tagged()) {

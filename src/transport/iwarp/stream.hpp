@@ -66,6 +66,7 @@ class Stream {
   std::size_t make_request(MutableBytes out);
   tl::expected<std::size_t, Failure> make_read_request(SendWqe& wqe, MutableBytes out);
   tl::expected<std::size_t, Failure> make_segment(SendWqe& wqe, MutableBytes out);
+  std::uint32_t segment_of(std::uint64_t left, std::size_t header_size) const;
   std::size_t put(const Header& header, MutableBytes out) const;
   void terminate(Cause cause, Bytes culprit);
   void complete_finished();

@@ -1,0 +1,117 @@
+// Peers that die, and a process that runs short.
+
+#include <sys/resource.h>
+
+#include <filesystem>
+#include <fstream>
+#include <random>
+
+#include "verbs/process.hpp"
+
+namespace verbs_test {
+namespace {
+
+constexpr Options kImpatient{.timeout = 8, .retries = 0};
+constexpr std::uint32_t kPart = 100'000;
+
+std::ptrdiff_t open_descriptors() {
+  return std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {});
+}
+
+void write_until_killed(const Line& line) {
+  Side side;
+  fill(side.bytes({0, kPart}), 1);
+  line.connect(side);
+  while (side.run(side.request(IBV_WR_RDMA_WRITE, kPart), {side.sge({0, kPart})}) ==
+         IBV_WC_SUCCESS) {
+  }
+  line.meet();
+}
+
+/// Reads from a peer that is writing to us, and is killed in the midst of it.
+void outlive_peer(Side& side, Child& peer, std::mt19937& random) {
+  side.make_qp({});
+  peer->connect(side);
+  const std::uint64_t reads = side.options.depth;
+  for (ibv_send_wr request = side.request(IBV_WR_RDMA_READ); request.wr_id < reads; ++request.wr_id)
+    need(side.post(request, {side.sge({0, kPart})}));
+  usleep(static_cast<useconds_t>(random() % 1500));
+  peer.end_abruptly();
+
+  ibv_wc_status status = IBV_WC_SUCCESS;
+  for (std::uint64_t done = 0; done < reads; ++done) {
+    const ibv_wc completion = side.await();
+    ASSERT_EQ(completion.wr_id, done);
+    if (std::exchange(status, completion.status) != IBV_WC_SUCCESS) {
+      ASSERT_EQ(status, IBV_WC_WR_FLUSH_ERR);
+    } else if (status != IBV_WC_RETRY_EXC_ERR) {
+      ASSERT_TRUE(status == IBV_WC_SUCCESS && is_filled(side.bytes({0, kPart}), 1));
+    }
+  }
+  EXPECT_EQ(side.run(side.request(IBV_WR_SEND), {}),
+            status == IBV_WC_SUCCESS ? IBV_WC_RETRY_EXC_ERR : IBV_WC_WR_FLUSH_ERR);
+}
+
+TEST(Hardship, PeersAreKilledAtRandomMoments) {
+  const char* const wanted = std::getenv("KILLS");
+  std::mt19937 random{1};
+  Side side{kImpatient};
+  for (int left = wanted != nullptr ? std::stoi(wanted) : 10; left > 0 && !HasFailure(); --left) {
+    fill(side.bytes({0, kPart}), 2);
+    Child peer{write_until_killed};
+    outlive_peer(side, peer, random);
+  }
+  const Child healthy{[](const Line& line) {
+    Side last;
+    line.connect(last);
+    EXPECT_EQ(last.run(last.request(IBV_WR_RDMA_WRITE), {last.sge({0, kPart})}), IBV_WC_SUCCESS);
+    line.meet();
+  }};
+  side.make_qp({});
+  healthy->connect(side);
+  healthy->meet();
+}
+
+/// Raises a limit, a step at a time, until a connection works. Until then calls may only fail.
+void run_short_of(int resource, rlim_t limit, rlim_t step) {
+  rlimit limits{};
+  getrlimit(resource, &limits);
+  for (int shortages = 0; shortages < 200; ++shortages, limit += step) {
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(30);
+      limits.rlim_cur = limit;
+      setrlimit(resource, &limits);
+      try {
+        Side side{{.buffer_size = 16, .timeout = 8, .retries = 1}};
+        side.connect(side.address());
+        need(side.run(side.request(IBV_WR_RDMA_WRITE, 8), {side.sge({0, 8})}));
+        _exit(0);
+      } catch (const std::system_error&) {
+        _exit(1);
+      }
+    }
+    int status = 0;
+    waitpid(child, &status, 0);
+    ASSERT_TRUE(WIFEXITED(status)) << "signal " << WTERMSIG(status) << " at a limit of " << limit;
+    if (WEXITSTATUS(status) != 0) continue;
+    EXPECT_GT(shortages, 0);
+    return;
+  }
+  FAIL() << "it never worked";
+}
+
+TEST(Hardship, RunningOutOfDescriptorsFailsACallAndNothingElse) {
+  run_short_of(RLIMIT_NOFILE, static_cast<rlim_t>(open_descriptors()), 1);
+}
+
+#ifndef __SANITIZE_ADDRESS__  // It reserves terabytes.
+TEST(Hardship, RunningOutOfMemoryFailsACallAndNothingElse) {
+  rlim_t pages = 0;
+  std::ifstream{"/proc/self/statm"} >> pages;
+  run_short_of(RLIMIT_AS, pages * static_cast<rlim_t>(getpagesize()), 1 << 19);
+}
+#endif
+
+}  // namespace
+}  // namespace verbs_test
