@@ -51,8 +51,7 @@ void Engine::count(Counter counter, std::uint64_t amount) {
 }
 
 Engine::Hold::~Hold() {
-  if (engine_.notices_.has_news() || !engine_.notices_.explanations().empty())
-    engine_.publish(os::now());
+  if (engine_.notices_.has_news()) engine_.publish(os::now());
   if (engine_.attachment() != nullptr) engine_.service_->take_over();
   engine_.lock_.unlock();
 }
@@ -275,8 +274,10 @@ void Engine::poll() {
     const Instant now = os::now();
     // Only a napping service thread is sure to send an acknowledgement that the program strands.
     const bool is_busy = service_->is_napping();
+    is_polling_.store(true, std::memory_order_relaxed);
     if (step(now, is_busy, is_busy ? Acks::may_wait_once : Acks::send).has_worked)
       last_worked_ = now;
+    is_polling_.store(false, std::memory_order_relaxed);
     service_->take_over();
     is_in_vain = now - last_worked_ > kPatienceBeforeYield;
   }
@@ -286,7 +287,7 @@ void Engine::poll() {
 Progress Engine::step(Instant now, bool is_spinning, Acks acks) {
   posts_held_ = 0;
   const Progress progress = attachment_->step(now, is_spinning, acks);
-  publish(now);
+  if (notices_.has_news() || notices_.next_deadline() <= now) publish(now);
   return progress;
 }
 

@@ -132,6 +132,7 @@ class Engine {
   bool is_lost_ = false;
 
   std::atomic<std::uint32_t> polls_ = 0;  ///< Roughly: pollers race to count.
+  std::atomic<bool> is_polling_ = false;
   std::uint32_t posts_ = 0;
   std::uint32_t posts_held_ = 0;
   Instant last_worked_;

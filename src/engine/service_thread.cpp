@@ -130,7 +130,7 @@ void ServiceThread::nap() {
   const std::uint32_t before = std::exchange(polls_seen_, engine_.polls());
   const std::uint32_t polls = polls_seen_ - before;
   // A few polls mean a busy program only if they are long ones, and then one is under way now.
-  if (polls >= kPollsInBusyNap ||
+  if (polls >= kPollsInBusyNap || engine_.is_polling_.load(std::memory_order_relaxed) ||
       (polls > 0 && !std::unique_lock{engine_.lock_, std::try_to_lock})) {
     redundancy_for_nap_ = std::max(redundancy_for_nap_ - 1, kLeastRedundancyForNap);
     return;

@@ -38,7 +38,9 @@ class Notices {
   /// The explanations so far. Print them before publish(): a program may exit on what it sees.
   std::vector<std::string>& explanations() { return explanations_; }
 
-  bool has_news() const { return !unpublished_.empty() || !events_.empty(); }
+  bool has_news() const {
+    return !unpublished_.empty() || !events_.empty() || !explanations_.empty();
+  }
 
   /// Makes completions visible and delivers events.
   void publish(Instant now);
