@@ -5,7 +5,6 @@ namespace {
 
 constexpr Duration kLeastRoundTrip = 50us;
 constexpr Duration kGuessedRoundTrip = 200us;
-constexpr Duration kShortQueue = 100us;
 
 }  // namespace
 
@@ -13,8 +12,7 @@ Conditions Carrier::conditions(Instant now) const {
   return {
       now,
       round_trip_ == Duration::zero() ? kGuessedRoundTrip : std::max(round_trip_, kLeastRoundTrip),
-      static_cast<double>(in_flight_.bytes),
-      round_trip_ - kShortQueue < shortest_trip_ && shortest_trip_ != Duration::max()};
+      static_cast<double>(in_flight_.bytes)};
 }
 
 std::uint64_t Carrier::half_window(std::uint32_t mtu) const {
@@ -39,7 +37,6 @@ void Carrier::on_delivered(Instant now, const Load& load, bool was_marked) {
 void Carrier::on_round_trip(Instant now, Duration sample) {
   if (!control_) return;
   round_trip_ = round_trip_ == Duration::zero() ? sample : round_trip_ + (sample - round_trip_) / 8;
-  shortest_trip_ = std::min(shortest_trip_, sample);
   control_->on_round_trip(conditions(now), sample);
 }
 

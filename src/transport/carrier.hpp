@@ -65,7 +65,6 @@ class Carrier {
   Pacer pacer_;
   Load in_flight_;
   Duration round_trip_{};
-  Duration shortest_trip_ = Duration::max();
   Instant loss_counts_from_;
 };
 

@@ -53,10 +53,10 @@ class Dcqcn final : public RateControl {
   void on_notification(const Conditions& conditions) override {
     if (cuts_.take(conditions) > 0) cut(conditions, alpha_ / 2);
   }
-  /// A queue may have overflowed, so the old rate is not one to hurry back to.
+  /// A queue has overflowed, so the old rate is not one to hurry back to.
   void on_loss(const Conditions& conditions) override {
-    cut(conditions, conditions.price_of_loss());
-    target_ *= 1 - conditions.price_of_loss() / 2;
+    cut(conditions, 0.5);
+    target_ *= 0.75;
   }
 
   void on_delivered(const Conditions& conditions, double /*bytes*/, bool /*was_marked*/) override {
@@ -104,9 +104,7 @@ class Dctcp final : public CongestionControl {
     allowance_.bytes_in_flight += kPacket * (1 - share);
   }
 
-  void on_loss(const Conditions& conditions) override {
-    cut(conditions, conditions.price_of_loss());
-  }
+  void on_loss(const Conditions& conditions) override { cut(conditions, 0.5); }
 
  private:
   void cut(const Conditions& conditions, double share) {
@@ -139,7 +137,7 @@ class Timely final : public RateControl {
   }
 
   void on_loss(const Conditions& conditions) override {
-    set_rate(conditions, rate(conditions) * (1 - conditions.price_of_loss()));
+    set_rate(conditions, rate(conditions) / 2);
   }
 
  private:

@@ -22,10 +22,7 @@ struct Conditions {
   Instant now;
   Duration round_trip;  ///< Smoothed.
   double bytes_in_flight;
-  bool is_path_clear = false;  ///< The round trip is close to the shortest yet.
 
-  /// The share of its allowance that a loss costs. With no queue, it was probably not congestion.
-  double price_of_loss() const { return is_path_clear ? 0.125 : 0.5; }
   double seconds() const { return std::chrono::duration<double>{round_trip}.count(); }
   double rate() const { return bytes_in_flight / seconds(); }
 };
