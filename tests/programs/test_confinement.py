@@ -34,8 +34,9 @@ CONFINEMENTS = {
 @pytest.mark.parametrize("confinement", CONFINEMENTS)
 def test_checked_transfers_work_under(isolated, confinement, link):
     confined = dataclasses.replace(isolated, prefix=isolated.prefix + CONFINEMENTS[confinement], options=link)
-    for outcome in run_cm_pair((confined, confined), *RPING):
-        assert outcome.counters["receives_completed"] == 2 * 50
+    with hold_device(confined):  # The daemon ends with the PID namespace that it started in.
+        outcomes = run_cm_pair((confined, confined), *RPING)
+    assert [outcome.counters["receives_completed"] for outcome in outcomes] == [2 * 50] * 2
 
 
 KNOCK = """
