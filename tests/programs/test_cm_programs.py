@@ -142,7 +142,7 @@ def test_a_killed_process_disconnects_its_peer(ends):
         assert any("DISCONNECT EVENT" in line for line in server.popen.stderr)
 
 
-@pytest.mark.parametrize("options", [[], ["--wire"]], ids=["local", "wire"])
+@pytest.mark.parametrize("options", [[], pytest.param(["--wire"], marks=pytest.mark.full)], ids=["local", "wire"])
 def test_ten_thousand_connections_leak_nothing(host, build, options):
     def usage_after(cycles):
         print(cycles, file=program.popen.stdin, flush=True)

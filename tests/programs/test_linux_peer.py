@@ -117,4 +117,6 @@ class TestSiw:
 
     @pytest.mark.parametrize("asked_for", ["crc", "v1"])
     def test_options_are_agreed(self, host, we_serve, asked_for):
-        converse(host.with_options("--mpa", asked_for), we_serve, *RPING)
+        # Revision 1 tells no read depths, and without them rping's server cannot post a read on siw.
+        programs = symmetric("ib_send_bw -F -n 50 -R") if asked_for == "v1" else RPING
+        converse(host.with_options("--mpa", asked_for), we_serve, *programs)
