@@ -2,7 +2,7 @@ find_library(LIBDEFLATE libdeflate.a REQUIRED)
 find_library(LIBPCAP pcap REQUIRED)
 
 if(NOT VERBENA_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 endif()
 
 # One library for each folder. What a folder may use is what it links.

@@ -26,6 +26,11 @@ add_executable(incast ${PROJECT_SOURCE_DIR}/bench/incast.cpp)
 target_link_libraries(incast PRIVATE simulator)
 add_suite(transport simulator)
 add_test(NAME transport COMMAND transport_tests)
+file(GLOB walk_sources CONFIGURE_DEPENDS walk/*.cpp)
+add_executable(walk ${walk_sources})
+set_target_properties(walk PROPERTIES UNITY_BUILD ON)
+target_link_libraries(walk PRIVATE simulator)
+add_test(NAME walk COMMAND walk 3000)
 
 # An ordinary verbs program, linked with the system's library and run on each link.
 add_library(verbs_side STATIC verbs/side.cpp)
@@ -50,7 +55,7 @@ add_run(rdmacm-wire rdmacm --wire)
 add_run(rdmacm-ib rdmacm --link ib)
 add_run(rdmacm-iwarp rdmacm --link iwarp)
 set_tests_properties(rdmacm-local rdmacm-wire rdmacm-ib PROPERTIES ENVIRONMENT GTEST_FILTER=-Iwarp.*)
-set_tests_properties(rdmacm-iwarp PROPERTIES ENVIRONMENT GTEST_FILTER=Iwarp.*)
+set_tests_properties(rdmacm-iwarp PROPERTIES ENVIRONMENT GTEST_FILTER=Iwarp.*:EveryLink.*)
 
 # Real programs and independent judges, driven by pytest. They cannot load a sanitized library.
 if(NOT VERBENA_SANITIZE)

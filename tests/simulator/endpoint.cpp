@@ -3,28 +3,26 @@
 namespace verbena::sim {
 namespace {
 
-constexpr unsigned kAllAccess = IBV_ACCESS_LOCAL_WRITE | kRemoteAccess;
-constexpr Domain kDomain{1};
+std::uintptr_t address_of(const Data& buffer) {
+  return reinterpret_cast<std::uintptr_t>(buffer.data());
+}
 
-std::vector<std::uint8_t> random_bytes(std::uint32_t size, std::uint64_t state) {
-  std::vector<std::uint8_t> bytes(size);
-  for (std::uint32_t i = 0; i + sizeof state <= size; i += sizeof state) {
-    state = state * 6'364'136'223'846'793'005 + 1'442'695'040'888'963'407;
-    const std::uint64_t mixed = state ^ state >> 32;
+}  // namespace
+
+Data random_bytes(std::uint32_t size, std::uint64_t seed) {
+  Data bytes(size + sizeof seed);
+  for (std::uint32_t i = 0; i < size; i += sizeof seed) {
+    seed = seed * 6'364'136'223'846'793'005 + 1'442'695'040'888'963'407;
+    const std::uint64_t mixed = seed ^ seed >> 32;
     std::memcpy(&bytes[i], &mixed, sizeof mixed);
   }
+  bytes.resize(size);
   return bytes;
 }
 
 void require(const Result<>& result) {
   if (!result) throw std::logic_error{result.error().reason};
 }
-
-std::uintptr_t address_of(const std::vector<std::uint8_t>& buffer) {
-  return reinterpret_cast<std::uintptr_t>(buffer.data());
-}
-
-}  // namespace
 
 Endpoint::Endpoint(Host& on, const Connection& connection)
     : host{on},
@@ -33,6 +31,7 @@ Endpoint::Endpoint(Host& on, const Connection& connection)
       key{host.memory.keys.add_region(
           {kDomain, address_of(buffer), address_of(buffer), buffer.size(), kAllAccess})},
       cq{2 * settings.queue_depth, {}, *this, host.notices},
+      srq{kDomain, settings.queue_depth, 4},
       qp{{.type = settings.type,
           .port = host.port,
           .memory = host.memory,
@@ -41,11 +40,14 @@ Endpoint::Endpoint(Host& on, const Connection& connection)
           .domain = kDomain,
           .capacity = {settings.queue_depth, settings.queue_depth, 4, 4, 128},
           .send_cq = &cq,
-          .receive_cq = &cq}} {
+          .receive_cq = &cq,
+          .srq = settings.has_srq ? &srq : nullptr,
+          .xrc_inboxes = settings.type == IBV_QPT_XRC_RECV ? &inboxes : nullptr}} {
   require(host.dispatcher.add(qp, host.counters));
 }
 
 Endpoint::~Endpoint() {
+  for (auto& [group, members] : host.dispatcher.groups) std::erase(members, &qp);
   host.dispatcher.remove(qp);
   cq.retire();
 }
@@ -56,9 +58,19 @@ ibv_ah_attr Endpoint::path_to(const Endpoint& peer, std::uint8_t gid_index) {
   return path;
 }
 
+void Endpoint::aim_at(const Endpoint& peer) {
+  peer_buffer_ = address_of(peer.buffer);
+  peer_key_ = peer.key;
+  peer_qpn_ = peer.qp.number;
+  if (qp.type != IBV_QPT_UD) return;
+  way_to_peer_ = std::make_unique<AddressHandle>();
+  way_to_peer_->envelope = host.port.envelope_for(path_to(peer)).value();
+}
+
 void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_attr&)>& alter) {
   aim_at(peer);
   ibv_qp_attr wanted{.path_mtu = settings.mtu,
+                     .qkey = kQkey,
                      .rq_psn = settings.first_psn,
                      .sq_psn = settings.first_psn,
                      .dest_qp_num = peer.qp.number,
@@ -72,14 +84,17 @@ void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_att
                      .retry_cnt = settings.retry_cnt,
                      .rnr_retry = settings.rnr_retry};
   if (alter) alter(wanted);
-  const auto go_to = [&](ibv_qp_state state, unsigned mask, unsigned if_reliable) {
+  const auto go_to = [&](ibv_qp_state state, int if_datagram, int if_connected, int if_reliable) {
     wanted.qp_state = state;
-    require(modify(wanted, IBV_QP_STATE | mask | (qp.is_reliable() ? if_reliable : 0)));
+    const int mask = IBV_QP_STATE | (qp.type == IBV_QPT_UD ? if_datagram : if_connected) |
+                     (qp.is_reliable() ? if_reliable : 0);
+    require(modify(wanted, static_cast<unsigned>(mask)));
   };
-  go_to(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, 0);
-  go_to(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
+  constexpr int kPort = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
+  go_to(IBV_QPS_INIT, kPort | IBV_QP_QKEY, kPort | IBV_QP_ACCESS_FLAGS, 0);
+  go_to(IBV_QPS_RTR, 0, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-  go_to(IBV_QPS_RTS, IBV_QP_SQ_PSN,
+  go_to(IBV_QPS_RTS, IBV_QP_SQ_PSN, IBV_QP_SQ_PSN,
         IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
@@ -96,11 +111,14 @@ ibv_sge Endpoint::sge(Range range) const {
 
 ibv_send_wr Endpoint::request(ibv_wr_opcode opcode, std::uint32_t remote_offset) const {
   ibv_send_wr made{.opcode = opcode, .send_flags = IBV_SEND_SIGNALED};
-  const std::uint64_t address = address_of(peer_->buffer) + remote_offset;
-  if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
-    made.wr.atomic = {.remote_addr = address, .compare_add = 1, .rkey = peer_->key};
+  made.qp_type.xrc.remote_srqn = kSrqNumber;
+  const std::uint64_t address = peer_buffer_ + remote_offset;
+  if (qp.type == IBV_QPT_UD) {
+    made.wr.ud = {way_to_peer_.get(), peer_qpn_, kQkey};
+  } else if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
+    made.wr.atomic = {.remote_addr = address, .compare_add = 1, .rkey = peer_key_};
   } else {
-    made.wr.rdma = {address, peer_->key};
+    made.wr.rdma = {address, peer_key_};
   }
   return made;
 }
@@ -114,8 +132,12 @@ Result<> Endpoint::post(ibv_send_wr request, std::vector<ibv_sge> buffers) {
 }
 
 Result<> Endpoint::post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id) {
-  return qp.post_receive(
-      {.wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())});
+  VERBENA_CHECK(qp.inbox(kSrqNumber)
+                    .queue->post({.wr_id = wr_id,
+                                  .sg_list = buffers.data(),
+                                  .num_sge = static_cast<int>(buffers.size())}));
+  host.dispatcher.review(qp);
+  return {};
 }
 
 std::vector<ibv_wc> Endpoint::poll() {

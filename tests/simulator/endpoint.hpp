@@ -15,7 +15,19 @@ struct Connection {
   std::uint8_t read_depth = 16;
   std::uint32_t queue_depth = 64;
   std::uint32_t buffer_size = 256 * KiB;
+  bool has_srq = false;  ///< An XRC receive QP always has.
 };
+
+inline constexpr Domain kDomain{1};
+inline constexpr unsigned kAllAccess = IBV_ACCESS_LOCAL_WRITE | kRemoteAccess;
+inline constexpr std::uint32_t kQkey = 0x1234;
+inline constexpr std::uint32_t kSrqNumber = 7;
+
+using Data = std::vector<std::uint8_t>;
+Data random_bytes(std::uint32_t size, std::uint64_t seed);
+
+/// Throws for a step that a test needs but is not about.
+void require(const Result<>& result);
 
 /// A stretch of an endpoint's buffer.
 struct Range {
@@ -32,8 +44,9 @@ class Endpoint final : EventTarget {
   /// Takes it from RESET to RTS. `alter` may change the attributes first.
   void connect(const Endpoint& peer, const std::function<void(ibv_qp_attr&)>& alter = {});
   /// Has requests name the peer's buffer, for a connection that is made some other way.
-  void aim_at(const Endpoint& peer) { peer_ = &peer; }
+  void aim_at(const Endpoint& peer);
   Result<> modify(const ibv_qp_attr& change, unsigned mask);
+  Result<> move_to(ibv_qp_state state) { return modify({.qp_state = state}, IBV_QP_STATE); }
   static ibv_ah_attr path_to(const Endpoint& peer, std::uint8_t gid_index = 0);
 
   ibv_sge sge(Range range) const;
@@ -52,16 +65,22 @@ class Endpoint final : EventTarget {
 
   Host& host;
   const Connection settings;
-  std::vector<std::uint8_t> buffer;  ///< Random at first.
+  Data buffer;  ///< Random at first.
   const std::uint32_t key;
   std::vector<ibv_event_type> events;
   CompletionQueue cq;
+  ReceiveQueue srq;
+  const XrcInboxes inboxes{{kSrqNumber, {&srq, &cq}}};
   QueuePair qp;
 
  private:
   void on_async_event(ibv_event_type type) override { events.push_back(type); }
 
-  const Endpoint* peer_ = nullptr;
+  // Of the peer, which may be gone.
+  std::uint64_t peer_buffer_ = 0;
+  std::uint32_t peer_key_ = 0;
+  Qpn peer_qpn_ = 0;
+  std::unique_ptr<AddressHandle> way_to_peer_;
 };
 
 /// Two hosts, with one queue pair each.

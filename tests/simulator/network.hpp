@@ -10,6 +10,15 @@ namespace verbena::sim {
 
 using Random = std::mt19937_64;
 
+inline std::uint32_t between(Random& random, std::uint32_t least, std::uint32_t most) {
+  return std::uniform_int_distribution{least, most}(random);
+}
+
+template <class T>
+T one_of(Random& random, std::initializer_list<T> choices) {
+  return choices.begin()[random() % choices.size()];
+}
+
 /// A switch's port in front of each host. It marks packets when its queue is long.
 struct Bottleneck {
   double bytes_per_second = 1.25e9;

@@ -1,4 +1,4 @@
-#include "transport/iwarp/stream.hpp"
+#include "simulator/pipe.hpp"
 #include "transport/story.hpp"
 
 namespace verbena::sim {
@@ -6,41 +6,20 @@ namespace {
 
 using wire::mpa::Agreement;
 using wire::rdmap::Cause;
-using Data = std::vector<std::uint8_t>;
 
-/// An iWARP queue pair, and what it has written that its peer has not yet taken.
-struct StreamEnd {
-  StreamEnd(Endpoint& of, Agreement agreement, bool is_initiator)
-      : end{of},
-        stream{end.qp, (agreement.is_initiator = is_initiator, agreement), 1460, "the peer"} {}
-
-  Endpoint& end;
-  iwarp::Stream stream;
-  Data written;
-  Data received;  ///< Less than a frame.
-  Data all_written;
-};
-
-/// Two streams joined by a TCP connection that delivers pieces of any size.
-struct StreamPair : Pair {
+struct StreamPair : Pair, Pipe {
   explicit StreamPair(Agreement agreement = {.inbound_reads = 4, .outbound_reads = 4},
                       std::uint64_t seed = 1)
-      : Pair{{}, {}, seed}, near{a, agreement, true}, far{b, agreement, false} {
-    a.host.port.kind = b.host.port.kind = LinkKind::iwarp;
-    a.host.port.model = Model{}.over_iwarp();
-    near.stream.end_silence();
-    a.aim_at(b);
-    b.aim_at(a);
-  }
+      : Pair{{}, {}, seed}, Pipe{a, b, agreement} {}
 
   void converse(std::size_t largest_piece = 4096) {
-    while (carry(near, far, largest_piece) + carry(far, near, largest_piece) > 0) {
+    while (Pipe::carry(1 + random() % largest_piece)) {
     }
     run(1ms);
   }
 
   /// What an end's last frame, which must be a Terminate message with no CRC or markers, blames.
-  static Cause last_words(StreamEnd& from) {
+  static Cause last_words(End& from) {
     wire::mpa::Framing framing{false, false};
     Bytes message;
     for (MutableBytes rest = from.all_written; !rest.empty();) {
@@ -51,30 +30,6 @@ struct StreamPair : Pair {
     EXPECT_EQ(wire::rdmap::Header::parse(message).value().opcode, wire::rdmap::Opcode::terminate);
     return wire::rdmap::Terminate::parse(message.subspan(wire::rdmap::Header::kUntaggedSize)).cause;
   }
-
-  StreamEnd near;
-  StreamEnd far;
-  std::function<void(Data&)> tamper;
-
- private:
-  std::size_t carry(StreamEnd& from, StreamEnd& to, std::size_t largest_piece) {
-    if (from.written.empty()) {
-      from.written.resize(from.stream.produce(room_));
-      std::copy_n(room_.begin(), from.written.size(), from.written.begin());
-      std::ranges::copy(from.written, std::back_inserter(from.all_written));
-      if (tamper && !from.written.empty()) std::exchange(tamper, {})(from.written);
-    }
-    const auto size =
-        static_cast<std::ptrdiff_t>(std::min(from.written.size(), 1 + random() % largest_piece));
-    to.received.insert(to.received.end(), from.written.begin(), from.written.begin() + size);
-    from.written.erase(from.written.begin(), from.written.begin() + size);
-    from.stream.on_written(static_cast<std::size_t>(size));
-    const auto used = static_cast<std::ptrdiff_t>(to.stream.receive(to.received));
-    to.received.erase(to.received.begin(), to.received.begin() + used);
-    return static_cast<std::size_t>(size);
-  }
-
-  Data room_ = Data(70 * KiB);
 };
 
 TEST(Iwarp, EveryOperationArrivesWholeHoweverTheStreamIsCut) {
