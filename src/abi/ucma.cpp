@@ -90,8 +90,8 @@ Result<> start(Session& fresh) {
 }
 
 Result<int> create_channel(int flags) {
-  VERBENA_CHECK(
-      start_engine());  // First, so that fork takes the session's lock before the engine's.
+  // First, so that fork takes the session's lock before the engine's.
+  VERBENA_CHECK(start_engine());
   VERBENA_CHECK(check_faults("rdma_create_event_channel"));
   Session& ours = session();
   const std::scoped_lock lock{ours.mutex};
@@ -250,8 +250,7 @@ ssize_t write_command(int fd, const void* command, std::size_t size) {
     const Result<> result = run_verb([&] { return Command{header, command}.send(fd); });
     if (result) return static_cast<ssize_t>(size);
     if (result.error().code == EAGAIN) continue;  // Another thread has taken the event.
-    // Another thread has closed the channel. A kernel leaves the waiter be, and programs rely on
-    // it.
+    // Another thread has closed the channel. Programs rely on a kernel leaving the waiter be.
     if (waits && result.error().code == EBADF) return pause();
     return report(caller_of(header.cmd), result.error()), -1;
   }

@@ -9,8 +9,7 @@
 
 namespace verbena {
 
-/// Eight waiting lines, of which line n gets n + 1 shares of the service while it has someone in
-/// it.
+/// Eight waiting lines, of which line n gets n + 1 shares of the service while it is not empty.
 template <class T>
 class FairLine {
  public:

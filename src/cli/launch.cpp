@@ -1,23 +1,23 @@
 #include "cli/launch.hpp"
 
-#include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "capture/file.hpp"
+#include "cli/program.hpp"
 #include "cli/traffic.hpp"
 #include "config/installation.hpp"
 #include "config/ports.hpp"
+#include "control/client.hpp"
+#include "os/clock.hpp"
 #include "os/process.hpp"
+#include "os/unix_socket.hpp"
 
 namespace verbena {
 namespace {
-
-constexpr int kCannotExecute = 126;
-constexpr int kNotFound = 127;
 
 /// A variable's colon-separated list, with an item added at the end unless it is there already.
 std::string with_item(const char* variable, std::string_view item) {
@@ -37,8 +37,8 @@ Result<> start_capture(Settings& settings) {
 
 /// An empty value stands for "unset".
 Result<Settings::Variables> environment_for(Settings settings) {
-  VERBENA_CHECK(
-      describe_ports(settings));  // So that a mistake is reported before the program starts.
+  // So that a mistake is reported before the program starts.
+  VERBENA_CHECK(describe_ports(settings));
   VERBENA_TRY(library, preloadable_library());
   if (!settings.capture.empty()) VERBENA_CHECK(start_capture(settings));
 
@@ -49,72 +49,34 @@ Result<Settings::Variables> environment_for(Settings settings) {
   return variables;
 }
 
-/// Returns only if it fails, with the status that a shell would give.
-int become(const std::vector<std::string>& program) {
-  std::vector<char*> arguments;
-  arguments.reserve(program.size() + 1);
-  for (const std::string& argument : program)
-    arguments.push_back(const_cast<char*>(argument.c_str()));
-  arguments.push_back(nullptr);
-  execvp(arguments[0], arguments.data());
-  const int status = errno == ENOENT ? kNotFound : kCannotExecute;
-  os::print_error_line("verbena: " + os::failed_to(text("run {}", program[0])).value().reason);
-  return status;
+bool is_first_in_namespace() { return getpid() == 1; }
+
+/// When we end, so does a daemon that started in our PID namespace. A peer in another one is
+/// usually about to finish too, and is given a moment to.
+void let_peers_finish(const std::string& fabric) {
+  constexpr Duration kPatience = 3s;
+  auto daemon = control::Client::open_existing(fabric);
+  if (!daemon || os::peer_credentials(daemon->fd()).value_or(ucred{}).pid == 0) return;
+  for (const Instant end = os::now() + kPatience;
+       os::now() < end && daemon->survey().value_or(control::Reply{}).members.any();) {
+    std::this_thread::sleep_for(10ms);
+  }
 }
 
-/// Runs the program as a child, passes signals on to it, and returns its wait status.
-Result<int> supervise(const std::vector<std::string>& program) {
-  sigset_t awaited;
-  sigset_t before;
-  sigfillset(&awaited);
-  for (const int stopping : {SIGTSTP, SIGTTIN, SIGTTOU}) sigdelset(&awaited, stopping);
-  sigprocmask(SIG_BLOCK, &awaited, &before);
-  const auto on_child = std::signal(SIGCHLD, SIG_DFL);
-
-  const pid_t child = fork();
-  if (child < 0) return os::failed_to("start a process");
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    std::signal(SIGCHLD, on_child);
-    sigprocmask(SIG_SETMASK, &before, nullptr);
-    _exit(become(program));
+Result<int> run_as_child(const Settings& settings, const std::vector<std::string>& program) {
+  std::unique_ptr<TrafficCount> traffic;
+  if (settings.expect_traffic || settings.strict) {
+    VERBENA_TRY(started, TrafficCount::start());
+    traffic = std::move(started);
   }
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    siginfo_t signal{};
-    // What a terminal sends has gone to the whole process group already.
-    if (sigwaitinfo(&awaited, &signal) > 0 && signal.si_signo != SIGCHLD &&
-        signal.si_code != SI_KERNEL) {
-      kill(child, signal.si_signo);
-    }
-  }
-  return status;
-}
-
-void die_by(int signal) {
-  const rlimit no_core{};
-  setrlimit(RLIMIT_CORE, &no_core);
-  std::signal(signal, SIG_DFL);
-  sigset_t just_that;
-  sigemptyset(&just_that);
-  sigaddset(&just_that, signal);
-  sigprocmask(SIG_UNBLOCK, &just_that, nullptr);
-  raise(signal);
-}
-
-Result<int> run_and_judge(const Settings& settings, const std::vector<std::string>& program) {
-  int status = 0;
-  bool has_passed = true;
-  {
-    VERBENA_TRY(traffic, TrafficCount::start());
-    VERBENA_TRY(ended, supervise(program));
-    status = ended;
-    if (settings.expect_traffic && !traffic->report()) has_passed = false;
-    if (settings.strict && !traffic->report_misuse()) has_passed = false;
-  }
-  if (WIFSIGNALED(status)) die_by(WTERMSIG(status));
+  VERBENA_TRY(status, supervise(program));
+  const bool has_traffic = !settings.expect_traffic || traffic->report();
+  const bool is_clean = !settings.strict || traffic->report_misuse();
+  traffic.reset();
+  if (is_first_in_namespace()) let_peers_finish(settings.fabric);
+  if (WIFSIGNALED(status)) return die_by(WTERMSIG(status));
   if (WEXITSTATUS(status) != 0) return WEXITSTATUS(status);
-  return has_passed ? EXIT_SUCCESS : EXIT_FAILURE;
+  return has_traffic && is_clean ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 std::string shell_quoted(std::string_view value) {
@@ -133,8 +95,9 @@ Result<int> launch(const Settings& settings, const std::vector<std::string>& pro
   for (const auto& [name, value] : variables) {
     value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), 1);
   }
-  return settings.expect_traffic || settings.strict ? run_and_judge(settings, program)
-                                                    : become(program);
+  return settings.expect_traffic || settings.strict || is_first_in_namespace()
+             ? run_as_child(settings, program)
+             : become(program);
 }
 
 Result<> print_exports(const Settings& settings) {

@@ -7,8 +7,8 @@ namespace verbena {
 /// The exit status for a failure of ours and not the program's, as with env and timeout.
 inline constexpr int kOurFailure = 125;
 
-/// Becomes the program or, to judge its traffic or strictness, runs it as a child. Returns an exit
-/// status.
+/// Becomes the program. To judge its traffic or strictness, or as the first process of a PID
+/// namespace, it runs it as a child instead. Returns an exit status.
 Result<int> launch(const Settings& settings, const std::vector<std::string>& program);
 
 /// Prints commands that give a shell the environment that launch() gives a program.

@@ -29,27 +29,26 @@ std::string summarise(const Counters& counters) {
 }  // namespace
 
 Result<std::unique_ptr<TrafficCount>> TrafficCount::start() {
-  std::string folder = fs::absolute(fs::temp_directory_path()) / "verbena-tally-XXXXXX";
-  if (mkdtemp(folder.data()) == nullptr) return os::failed_to(text("make {}", folder));
+  VERBENA_TRY(folder, os::ScratchFolder::create());
   // Whoever knows the name may add a file, since the program may change its user.
-  fs::permissions(folder, fs::perms::others_write | fs::perms::others_exec | fs::perms::sticky_bit,
+  fs::permissions(folder->path(),
+                  fs::perms::others_write | fs::perms::others_exec | fs::perms::sticky_bit,
                   fs::perm_options::add);
-  return std::make_unique<TrafficCount>(folder);
+  return std::make_unique<TrafficCount>(std::move(folder));
 }
 
-TrafficCount::TrafficCount(fs::path folder) : folder_{std::move(folder)} {
+TrafficCount::TrafficCount(std::unique_ptr<os::ScratchFolder> folder) : folder_{std::move(folder)} {
   if (const char* const outer = std::getenv(Tally::kVariable)) outer_folder_ = outer;
-  setenv(Tally::kVariable, folder_.c_str(), 1);
+  setenv(Tally::kVariable, folder_->path().c_str(), 1);
 }
 
 TrafficCount::~TrafficCount() {
   std::error_code ignored;
-  if (outer_folder_) fs::copy(folder_, *outer_folder_, ignored);
-  fs::remove_all(folder_, ignored);
+  if (outer_folder_) fs::copy(folder_->path(), *outer_folder_, ignored);
 }
 
 bool TrafficCount::report() const {
-  const auto devices = Tally::add_up(folder_);
+  const auto devices = Tally::add_up(folder_->path());
   std::uint64_t completed = 0;
   for (const auto& [device, counters] : devices) {
     os::print_error_line(text("verbena: {}: {}", device, summarise(counters)));
@@ -65,7 +64,7 @@ bool TrafficCount::report() const {
 
 bool TrafficCount::report_misuse() const {
   Counters total;
-  for (const auto& [device, counters] : Tally::add_up(folder_)) total += counters;
+  for (const auto& [device, counters] : Tally::add_up(folder_->path())) total += counters;
   const std::uint64_t errors = total[Counter::strict_errors];
   if (errors > 0)
     os::print_error_line(

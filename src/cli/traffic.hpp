@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "base/result.hpp"
+#include "os/scratch_folder.hpp"
 
 namespace verbena {
 
@@ -13,7 +13,7 @@ class TrafficCount {
  public:
   static Result<std::unique_ptr<TrafficCount>> start();
 
-  explicit TrafficCount(std::filesystem::path folder);
+  explicit TrafficCount(std::unique_ptr<os::ScratchFolder> folder);
   TrafficCount(const TrafficCount&) = delete;
   TrafficCount& operator=(const TrafficCount&) = delete;
   ~TrafficCount();
@@ -24,7 +24,7 @@ class TrafficCount {
   bool report_misuse() const;
 
  private:
-  std::filesystem::path folder_;
+  std::unique_ptr<os::ScratchFolder> folder_;
   std::optional<std::filesystem::path> outer_folder_;  ///< Of a count that this one is inside.
 };
 

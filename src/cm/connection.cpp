@@ -141,6 +141,8 @@ bool Connection::reject(Instant now, std::uint16_t reason, Bytes private_data) {
         .set(kGuidInfo, request_.get<std::uint64_t>(wire::request::kGuid));
   }
   send_last(now, rejection);
+  // As in Linux, a request that nobody listened for is forgotten, and its repeat is judged afresh.
+  if (reason == kInvalidServiceId) rest_in(State::closed);
   return true;
 }
 

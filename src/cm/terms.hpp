@@ -13,6 +13,7 @@ struct Endpoint {
   Gid address;
   std::uint16_t port = 0;
 
+  bool operator==(const Endpoint&) const = default;
   bool is_any() const { return address.is_zero() || address == Gid::from_ipv4(0); }
 };
 

@@ -73,8 +73,8 @@ void add_gid(Port& port, const GidEntry& entry) {
   if (slot == table.end() && table.size() == limits::kGids) return;
   if (slot == table.end()) slot = table.emplace(slot);
   *slot = entry;
-  table[1] =
-      table[0];  // Programs assume that the first address is at index 0, or else that it is at 1.
+  // Programs assume that the first address is at index 0, or else that it is at 1.
+  table[1] = table[0];
 }
 
 Result<> attach(Port& port, const std::string& netdev, const Interfaces& interfaces) {

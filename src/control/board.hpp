@@ -21,8 +21,7 @@ struct Errand {
 };
 
 /// Where a process shows itself to its peers and to `verbena status`. It is a sparse shared file,
-/// and nothing is written there until someone asks or a connection fails. Nobody waits on it for
-/// long.
+/// and nothing is written there until someone asks or a connection fails. Nobody waits for long.
 struct Board {
   /// One queue pair that a peer wonders about.
   struct Inquiry {

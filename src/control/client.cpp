@@ -64,8 +64,9 @@ Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
     auto opened = attempt();
     if (opened || !is_passing(opened.error().code)) return opened;
     if (pause > 1s) {
-      return refuse(EIO, "the daemon does not start ({}); check that {} runs",
-                    opened.error().reason, command_path());
+      return refuse(
+          EIO, "the daemon does not start, or hangs up ({}); check that {} runs, and ulimit -Hn",
+          opened.error().reason, command_path());
     }
     std::this_thread::sleep_for(pause);
   }

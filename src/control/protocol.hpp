@@ -99,8 +99,8 @@ struct Reply {
   bool is_channel_dry = false;
   bool is_old_channel_dry = false;
   StreamNews stream;
-  std::uint32_t messages_lost =
-      0;  ///< The connection manager's, to fault rules, since the last reply.
+  /// The connection manager's, to fault rules, since the last reply.
+  std::uint32_t messages_lost = 0;
 };
 
 inline Reply refusal(const Refusal& why) { return {.error = why.code, .text = {why.reason}}; }

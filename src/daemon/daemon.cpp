@@ -25,6 +25,12 @@ Daemon::Daemon(os::Descriptor epoll, os::Descriptor wire_epoll, os::Descriptor l
       listener_{loop_, std::move(listener), [this] { accept_one(); }},
       signals_{loop_, std::move(signals), [this] { is_stopping_ = true; }} {}
 
+/// Peers on other machines are told that their connections have ended.
+Daemon::~Daemon() {
+  while (!connections_.empty()) hang_up(connections_.begin()->first);
+  switchboard_.settle();
+}
+
 void Daemon::run() {
   Instant leaves_at = kNever;
   Instant counters_due;
@@ -39,17 +45,19 @@ void Daemon::run() {
       counters_due = os::now() + kBetweenCounterUpdates;
     }
 
-    loop_.run_once(std::min(
-        {leaves_at, switchboard_.next_deadline(), shows_counters ? counters_due : kNever}));
-    switchboard_.settle();
+    step(std::min(leaves_at, shows_counters ? counters_due : kNever));
     if (std::exchange(was_busy, switchboard_.has_connections()) && !was_busy) malloc_trim(0);
     if (!connections_.empty()) leaves_at = kNever;
   }
 }
 
+void Daemon::step(Instant deadline) {
+  loop_.run_once(std::min(deadline, switchboard_.next_deadline()));
+  switchboard_.settle();
+}
+
 void Daemon::accept_one() {
-  os::Descriptor socket{
-      accept4(listener_.fd.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
+  os::Descriptor socket = loop_.accept(listener_.fd);
   const auto client = os::peer_credentials(socket.get());
   if (!client || client->uid != geteuid()) return;
   const int fd = socket.get();

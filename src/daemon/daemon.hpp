@@ -13,9 +13,14 @@ class Daemon {
  public:
   Daemon(os::Descriptor epoll, os::Descriptor wire_epoll, os::Descriptor listener,
          os::Descriptor signals, os::Descriptor interface_news);
+  Daemon(const Daemon&) = delete;
+  Daemon& operator=(const Daemon&) = delete;
+  ~Daemon();
 
   /// Returns when nobody has needed it for a moment.
   void run();
+  /// Handles one event, or returns at the deadline.
+  void step(Instant deadline);
 
  private:
   using Request = control::Request;

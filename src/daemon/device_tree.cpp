@@ -104,16 +104,10 @@ void write_files(const fs::path& root, const Files& files) {
 
 }  // namespace
 
-DeviceTrees::~DeviceTrees() {
-  std::error_code ignored;
-  if (!folder_.empty()) fs::remove_all(folder_, ignored);
-}
-
 Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
-  if (folder_.empty() || !fs::exists(folder_)) {
-    std::string pattern = fs::canonical(fs::temp_directory_path()) / "verbena-XXXXXX";
-    if (mkdtemp(pattern.data()) == nullptr) return os::failed_to(text("make {}", pattern));
-    folder_ = pattern;
+  if (!folder_ || !fs::exists(folder_->path())) {
+    VERBENA_TRY(created, os::ScratchFolder::create());
+    folder_ = std::move(created);
   }
   Files files{{"sys/class/infiniband_verbs/abi_version", "6"},
               {"sys/class/misc/rdma_cm/abi_version", "4"},
@@ -125,9 +119,9 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
 
   std::string everything;
   for (const auto& [name, content] : files) everything += text("{} {}\n", name, content);
-  const fs::path root = folder_ / text("{:x}", stable_hash(everything));
+  const fs::path root = folder_->path() / text("{:x}", stable_hash(everything));
   if (!fs::exists(root)) {
-    const fs::path draft = folder_ / "draft";
+    const fs::path draft = folder_->path() / "draft";
     fs::remove_all(draft);
     write_files(draft, files);
     fs::rename(draft, root);

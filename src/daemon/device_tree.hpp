@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "control/tally.hpp"
+#include "os/scratch_folder.hpp"
 #include "verbs/port.hpp"
 
 namespace verbena {
@@ -11,11 +12,6 @@ namespace verbena {
 /// sends those paths here. They are removed when this object goes.
 class DeviceTrees {
  public:
-  DeviceTrees() = default;
-  DeviceTrees(const DeviceTrees&) = delete;
-  DeviceTrees& operator=(const DeviceTrees&) = delete;
-  ~DeviceTrees();
-
   /// The root of the tree for these devices, which is written on first use.
   Result<std::string> find(const std::vector<Port>& ports);
 
@@ -28,7 +24,7 @@ class DeviceTrees {
     std::map<std::string, std::uint64_t> counters;
   };
 
-  std::filesystem::path folder_;
+  std::unique_ptr<os::ScratchFolder> folder_;
   std::map<std::filesystem::path, ShownPort> ports_;
 };
 

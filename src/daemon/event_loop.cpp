@@ -1,6 +1,8 @@
 #include "daemon/event_loop.hpp"
 
+#include <fcntl.h>
 #include <sys/epoll.h>
+#include <sys/socket.h>
 
 #include "os/clock.hpp"
 
@@ -27,6 +29,22 @@ void EventLoop::run_once(Instant deadline) {
   if (epoll_wait(epoll_.get(), &event, 1, static_cast<int>(milliseconds)) != 1) return;
   const auto handler = handlers_.at(event.data.fd);  // A copy: it may remove itself.
   handler();
+}
+
+os::Descriptor EventLoop::take_spare() const {
+  return os::Descriptor{fcntl(epoll_.get(), F_DUPFD_CLOEXEC, 0)};
+}
+
+os::Descriptor EventLoop::accept(const os::Descriptor& listener) {
+  const auto take = [&] {
+    return os::Descriptor{accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
+  };
+  os::Descriptor caller = take();
+  if (caller || errno != EMFILE) return caller;
+  spare_ = {};
+  take();
+  spare_ = take_spare();
+  return {};
 }
 
 }  // namespace verbena

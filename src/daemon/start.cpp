@@ -54,6 +54,7 @@ Result<> run_daemon() {
   Daemon{std::move(epoll), std::move(wire_epoll), std::move(listener), std::move(signals),
          std::move(interface_news)}
       .run();
+  os::ScratchFolder::remove_abandoned();
   return {};
 }
 

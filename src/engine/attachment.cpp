@@ -239,11 +239,7 @@ void Attachment::on_packet(const wire::Packet& packet) {
 }
 
 void Attachment::deliver(const wire::Packet& packet) {
-  const wire::OpcodeTraits& traits = packet.header.traits();
-  if (!traits.is_response() && traits.operation != wire::Operation::send &&
-      traits.trailer == wire::Trailer::none && traits.service != wire::Service::cnp) {
-    progress_.served_one_sided = true;
-  }
+  if (packet.header.traits().is_one_sided()) progress_.served_one_sided = true;
   if (!dispatcher_.handle_packet(now_, packet)) {
     on_drop(packet.envelope->destination, Counter::dropped_unknown_qp, {});
   }

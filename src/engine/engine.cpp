@@ -22,6 +22,7 @@ constexpr std::uint64_t kSmallRequest = 1 * KiB;
 constexpr std::uint32_t kLongestBurst = 32;
 
 constexpr Duration kPatienceAtExit = 100ms;
+constexpr Duration kPatienceForLock = 500ms;
 
 class KernelPager final : public Pager {
   bool read(const std::uint8_t* from, MutableBytes to) override { return os::try_read(from, to); }
@@ -112,10 +113,15 @@ Result<> Engine::attach(const Port& port) {
 void Engine::detach() {
   if (service_) service_->stop();
   const Hold hold{*this};
-  if (attachment() != nullptr && !settings_.capture.empty()) attachment_->daemon().survey();
+  flush_capture();
   service_.reset();
   attachment_.reset();
   is_lost_ = false;
+}
+
+/// So that whoever waits for this process to end finds all its packets in the file.
+void Engine::flush_capture() {
+  if (attachment() != nullptr && !settings_.capture.empty()) attachment_->daemon().survey();
 }
 
 Result<Attachment*> Engine::live_attachment() {
@@ -143,28 +149,21 @@ void Engine::after_fork_in_child() {
   after_fork_in_parent();
 }
 
-bool Engine::lock_within(Duration patience) {
-  for (const Instant deadline = os::now() + patience; !lock_.try_lock(); sched_yield()) {
-    if (os::now() > deadline) return false;
-  }
-  return true;
-}
-
 void Engine::before_unmap(const void* start, std::size_t length) {
-  // An allocator may unmap on behalf of a thread that holds the lock.
-  if (!sanitizer_ || !lock_within(2ms)) return;
-  sanitizer_->on_unmap(reinterpret_cast<std::uintptr_t>(start), length);
+  // An allocator may unmap for the lock's holder, or while that waits for the allocator.
+  if (!lock_.lock_within(kPatienceForLock)) return;
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  memory_.keys.distrust(address, length);
+  if (sanitizer_) sanitizer_->on_unmap(address, length);
   lock_.unlock();
 }
 
 void Engine::finish() {
   // exit() may have been called from a signal handler, on a thread that holds the lock.
-  if (!lock_within(kPatienceAtExit)) return;
+  if (!lock_.lock_within(kPatienceForLock)) return;
   send_owed_responses();
-  if (attachment() != nullptr) {
-    linger(attachment_->dispatcher().queue_pairs());
-    if (!settings_.capture.empty()) attachment_->daemon().survey();
-  }
+  if (attachment() != nullptr) linger(attachment_->dispatcher().queue_pairs());
+  flush_capture();
   lock_.unlock();
 }
 
@@ -179,7 +178,7 @@ Result<> Engine::add(QueuePair& qp) {
 
 void Engine::remove(QueuePair& qp) {
   if (check_live(qp)) {
-    catch_up(qp);
+    prepare_for(IBV_QPS_RESET, qp);
     attachment_->remove(qp);
   }
   if (sanitizer_) sanitizer_->on_destroy(qp);
@@ -196,12 +195,7 @@ Result<> Engine::check_live(const QueuePair& qp) {
 
 Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask) {
   VERBENA_CHECK(check_live(qp));
-  if ((mask & IBV_QP_STATE) != 0 && change.qp_state == IBV_QPS_SQD &&
-      attachment_->streams() != nullptr)
-    attachment_->streams()->end_silence(qp);
-  if ((mask & IBV_QP_STATE) != 0 &&
-      (change.qp_state == IBV_QPS_ERR || change.qp_state == IBV_QPS_RESET))
-    catch_up(qp);
+  if ((mask & IBV_QP_STATE) != 0) prepare_for(change.qp_state, qp);
   auto next = qp.attributes.changed(change, mask, qp.type, qp.port);
   VERBENA_CHECK(next);
   if ((mask & IBV_QP_AV) != 0) VERBENA_CHECK(check_reachable(qp.port, next->path));
@@ -231,10 +225,13 @@ Result<> Engine::handle(const control::StreamNews& news, os::Descriptor socket) 
                 news.qpn);
 }
 
-/// Before a queue pair stops, does what a card would have done long since: takes in what has come
-/// for it, and sends the acknowledgement that was waiting for company.
-void Engine::catch_up(QueuePair& qp) {
-  if (!qp.can_receive()) return;
+/// Before a queue pair closes or stops, does what a card would have done long since: sends what has
+/// waited for its connection to settle or for company, and takes in what has come.
+void Engine::prepare_for(ibv_qp_state next, QueuePair& qp) {
+  const bool stops = next == IBV_QPS_ERR || next == IBV_QPS_RESET;
+  if (attachment_->streams() != nullptr && (stops || next == IBV_QPS_SQD))
+    attachment_->streams()->end_silence(qp);
+  if (!stops || !qp.can_receive()) return;
   step(os::now(), false, Acks::send);
   if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
     send_owed_responses();

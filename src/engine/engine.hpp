@@ -46,6 +46,7 @@ class Engine {
   }
   /// Null unless the run is strict. Use it with the lock.
   Sanitizer* sanitizer() const { return sanitizer_.get(); }
+  /// From then on, work that meets the hole fails, where it would crash the program.
   void before_unmap(const void* start, std::size_t length);
   /// Takes a step on behalf of a thread that found its CQ empty, unless another is doing so.
   void poll();
@@ -91,12 +92,12 @@ class Engine {
  private:
   friend class ServiceThread;
 
-  bool lock_within(Duration patience);
   Result<> attach(const Port& port);
   void detach();
+  void flush_capture();
   Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
   void publish(Instant now);
-  void catch_up(QueuePair& qp);
+  void prepare_for(ibv_qp_state next, QueuePair& qp);
   void send_owed_responses();
   Instant next_deadline() const;
 

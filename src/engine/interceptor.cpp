@@ -9,12 +9,9 @@ using faults::Direction;
 
 void Interceptor::judge(QpContext& qp, const wire::Header& header, const Envelope& envelope,
                         Direction direction) {
-  const wire::OpcodeTraits& traits = header.traits();
-  const bool takes_receive = traits.operation == wire::Operation::send
-                                 ? traits.first()
-                                 : traits.trailer == wire::Trailer::immediate;
+  const bool takes_receive = header.traits().takes_receive() && qp.type != IBV_QPT_UD;
   const faults::Subject subject{qp.port.name, direction,  faults::opcode_name(header),
-                                qp.number,    qp.ordinal, takes_receive && qp.type != IBV_QPT_UD};
+                                qp.number,    qp.ordinal, takes_receive};
   injector_.judge(faults::Occasion::packet, subject, [&](const faults::Rule& rule) {
     if (rule.action == Action::ecn && (envelope.traffic_class & kEcnBits) == 0)
       return;  // As a router.

@@ -71,7 +71,6 @@ void Streams::resume() {
 }
 
 void Streams::remove(const QueuePair& qp) {
-  end_silence(qp);
   const auto found = connections_.find(&qp);
   if (found == connections_.end()) return;
   found->second.tcp.close();  // Not a reset, which would lose the sends that have completed.

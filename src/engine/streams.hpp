@@ -9,8 +9,8 @@
 
 namespace verbena {
 
-/// The iWARP connections of one process: what the Dispatcher is to RoCE. The engine's lock guards
-/// it.
+/// The iWARP connections of one process: what the Dispatcher is to RoCE.
+/// The engine's lock guards it.
 class Streams {
  public:
   explicit Streams(os::Descriptor epoll) : epoll_{std::move(epoll)} {}

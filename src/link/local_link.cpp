@@ -106,14 +106,13 @@ Route& LocalLink::route_to_group(const Gid& group, Route* beyond) {
 
 LocalLink::Inbound* LocalLink::open_inbound(Slot slot) {
   auto ring = os::map<Ring>(endpoint_.file.get(), Mailbox::ring_offset(slot));
-  const std::uint64_t bit = 1ULL << slot % 64;
   if (!ring) {
-    endpoint_.mailbox->unmapped_rings[slot / 64] |= bit;
-    endpoint_.mailbox->active_rings[slot / 64] &= ~bit;
+    endpoint_.mailbox->unmapped_rings.insert(slot);
+    endpoint_.mailbox->active_rings.erase(slot);
     origin_.listener.on_drop({}, Counter::dropped_no_peer, ring.error().reason);
     return nullptr;
   }
-  endpoint_.mailbox->unmapped_rings[slot / 64] &= ~bit;
+  endpoint_.mailbox->unmapped_rings.erase(slot);
   const RingReader reader{**ring};
   inbound_[slot] = std::make_unique<Inbound>(Inbound{std::move(*ring), reader});
   return inbound_[slot].get();
@@ -121,14 +120,10 @@ LocalLink::Inbound* LocalLink::open_inbound(Slot slot) {
 
 template <class Visit>
 void LocalLink::for_each_active(Visit visit) {
-  for (unsigned base = 0; const auto& word : endpoint_.mailbox->active_rings) {
-    for (std::uint64_t bits = word; bits != 0; bits &= bits - 1) {
-      const auto slot = static_cast<Slot>(base + static_cast<unsigned>(std::countr_zero(bits)));
-      if (Inbound* inbound = inbound_[slot] ? inbound_[slot].get() : open_inbound(slot))
-        visit(slot, *inbound);
-    }
-    base += 64;
-  }
+  endpoint_.mailbox->active_rings.for_each([&](Slot slot) {
+    if (Inbound* inbound = inbound_[slot] ? inbound_[slot].get() : open_inbound(slot))
+      visit(slot, *inbound);
+  });
 }
 
 void LocalLink::receive() {
@@ -170,15 +165,13 @@ void LocalLink::finish_batch() {
   unanswered_.clear();
 }
 
-/// Stops looking at rings that have gone quiet. Their writers will raise their bits again.
+/// Stops looking at rings that have gone quiet. Their writers will put them back.
 void LocalLink::sweep() {
   for_each_active([this](Slot slot, Inbound& inbound) {
     if (std::exchange(inbound.was_used, false)) return;
-    auto& word = endpoint_.mailbox->active_rings[slot / 64];
-    const std::uint64_t bit = 1ULL << slot % 64;
-    word &= ~bit;
+    endpoint_.mailbox->active_rings.erase(slot);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (inbound.reader.has_news()) word |= bit;
+    if (inbound.reader.has_news()) endpoint_.mailbox->active_rings.insert(slot);
   });
 }
 
@@ -199,7 +192,7 @@ bool LocalLink::prepare_to_sleep() {
 }
 
 bool LocalLink::want_acks(bool wants) {
-  if (std::exchange(wants_acks_, wants) == wants) return true;
+  if ((endpoint_.mailbox->wants_acks != 0) == wants) return true;
   endpoint_.mailbox->wants_acks = wants ? 1 : 0;
   return !wants || !has_news();
 }

@@ -61,7 +61,6 @@ class LocalLink {
   std::map<std::pair<Gid, Route*>, std::unique_ptr<Route>> group_routes_;
   std::vector<Inbound*> unanswered_;
   std::uint32_t rounds_ = 0;
-  bool wants_acks_ = false;
 };
 
 }  // namespace verbena

@@ -69,8 +69,8 @@ void LocalRoute::flush() {
   // The reader clears a flag and then looks at the ring; we fill the ring and then look at the
   // flag.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  auto& word = peer_->mailbox->active_rings[origin_.slot / 64];
-  if ((word.load(std::memory_order_relaxed) & our_bit()) == 0) word |= our_bit();
+  RingSet& active = peer_->mailbox->active_rings;
+  if (!active.contains(origin_.slot)) active.insert(origin_.slot);
   if (std::exchange(has_urgent_, false) || peer_->mailbox->wants_acks != 0) wake();
 }
 

@@ -42,10 +42,7 @@ class LocalRoute final : public Route {
   bool is_connected() const {
     return peer_ && peer_->mailbox->is_gone.load(std::memory_order_relaxed) == 0;
   }
-  std::uint64_t our_bit() const { return 1ULL << origin_.slot % 64; }
-  bool is_unheard() const {
-    return (peer_->mailbox->unmapped_rings[origin_.slot / 64] & our_bit()) != 0;
-  }
+  bool is_unheard() const { return peer_->mailbox->unmapped_rings.contains(origin_.slot); }
   Result<> connect();
   void reconnect_if_changed();
 

@@ -5,6 +5,28 @@
 
 namespace verbena {
 
+/// A set of rings, by their writers' slots, that several processes change.
+class RingSet {
+ public:
+  bool contains(Slot slot) const { return (words_[slot / kBits] & bit_of(slot)) != 0; }
+  void insert(Slot slot) { words_[slot / kBits] |= bit_of(slot); }
+  void erase(Slot slot) { words_[slot / kBits] &= ~bit_of(slot); }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (unsigned base = 0; base < kSlotCount; base += kBits) {
+      for (std::uint64_t rest = words_[base / kBits]; rest != 0; rest &= rest - 1)
+        visit(static_cast<Slot>(base + static_cast<unsigned>(std::countr_zero(rest))));
+    }
+  }
+
+ private:
+  static constexpr unsigned kBits = 64;
+  static constexpr std::uint64_t bit_of(Slot slot) { return 1ULL << slot % kBits; }
+
+  std::array<std::atomic<std::uint64_t>, kSlotCount / kBits> words_;
+};
+
 /// The front of a process's mailbox: a sparse shared file that goes on with one Ring for each slot
 /// that might write to it. A ring takes up memory only once it is used.
 struct Mailbox {
@@ -13,14 +35,14 @@ struct Mailbox {
   static constexpr std::size_t kFileSize = kPage + kSlotCount * kRingStride;
   static constexpr std::size_t ring_offset(Slot writer) { return kPage + writer * kRingStride; }
 
-  /// A bit for each ring that the owner must look at. The owner leaves the bits of busy rings set,
-  /// so that their writers need only read this line.
-  std::array<std::atomic<std::uint64_t>, kSlotCount / 64> active_rings;
+  /// Those that the owner must look at. It leaves busy ones in, so that their writers need only
+  /// read this line.
+  RingSet active_rings;
   std::atomic<std::uint32_t> is_asleep;   ///< Whoever clears this rings the owner's doorbell.
   std::atomic<std::uint32_t> wants_acks;  ///< Otherwise a plain ACK is not worth waking it for.
 
-  /// A bit for each ring that the owner has had no memory to map, so that its writer does not wait.
-  std::array<std::atomic<std::uint64_t>, kSlotCount / 64> unmapped_rings;
+  /// Those that the owner has had no memory to map, so that their writers do not wait.
+  RingSet unmapped_rings;
 
   // Written by the daemon.
   std::atomic<std::uint32_t> is_gone;

@@ -4,21 +4,10 @@
 
 namespace verbena {
 
-namespace {
-
-os::SocketAddress peer_of(int socket) {
-  os::SocketAddress address;
-  socklen_t length = os::SocketAddress::kCapacity;
-  getpeername(socket, address.get(), &length);
-  return address;
-}
-
-}  // namespace
-
 TcpConnection::TcpConnection(os::Descriptor socket) : socket_{std::move(socket)} {
   // Loopback has no queue to protect, so an algorithm that paces, such as BBR, only costs timers.
   constexpr std::string_view kUnpaced = "reno";
-  if (peer_of(fd()).gid().is_loopback())
+  if (os::SocketAddress::far_end(socket_).gid().is_loopback())
     setsockopt(fd(), SOL_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
 }
 
@@ -38,7 +27,7 @@ Duration TcpConnection::time_since_output() const {
 }
 
 std::string TcpConnection::peer() const {
-  const os::SocketAddress address = peer_of(fd());
+  const os::SocketAddress address = os::SocketAddress::far_end(socket_);
   return text("port {} of {}", address.port(), to_string(address.gid()));
 }
 
@@ -71,11 +60,6 @@ std::size_t TcpConnection::drain(bool ends_segment) {
   if (size < 0) return 0;
   out_start_ += static_cast<std::size_t>(size);
   return static_cast<std::size_t>(size);
-}
-
-void TcpConnection::abort() const {
-  const sockaddr nowhere{.sa_family = AF_UNSPEC};
-  syscall(SYS_connect, fd(), &nowhere, sizeof nowhere);
 }
 
 }  // namespace verbena

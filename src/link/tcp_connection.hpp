@@ -38,7 +38,7 @@ class TcpConnection {
   /// Sends a FIN.
   void close() const { shutdown(fd(), SHUT_WR); }
   /// Sends a reset.
-  void abort() const;
+  void abort() const { os::disconnect(socket_); }
 
  private:
   void note_failure();

@@ -19,6 +19,13 @@ Interface& find_or_add(std::vector<Interface>& interfaces, std::string_view labe
   return found != interfaces.end() ? *found : interfaces.emplace_back(Interface{std::string{name}});
 }
 
+SocketAddress end_of(const Descriptor& socket, decltype(getsockname) query) {
+  SocketAddress address;
+  socklen_t size = SocketAddress::kCapacity;
+  query(socket.get(), address.get(), &size);
+  return address;
+}
+
 void add_details(Interface& interface, const Descriptor& any_socket) {
   ifreq request{};
   interface.name.copy(request.ifr_name, IFNAMSIZ - 1);
@@ -54,6 +61,14 @@ std::optional<SocketAddress> SocketAddress::from(const sockaddr* address) {
   SocketAddress copy;
   std::memcpy(copy.get(), address, address->sa_family == AF_INET ? sizeof v4_ : sizeof v6_);
   return copy;
+}
+
+SocketAddress SocketAddress::near_end(const Descriptor& socket) {
+  return end_of(socket, getsockname);
+}
+
+SocketAddress SocketAddress::far_end(const Descriptor& socket) {
+  return end_of(socket, getpeername);
 }
 
 Gid SocketAddress::gid() const {
@@ -103,24 +118,27 @@ bool is_tcp_port_free(std::uint16_t port) {
   return bind(probe.get(), any.get(), any.size()) == 0;
 }
 
+void disconnect(const Descriptor& socket) {
+  const sockaddr nowhere{.sa_family = AF_UNSPEC};
+  syscall(SYS_connect, socket.get(), &nowhere, sizeof nowhere);
+}
+
 Result<Descriptor> make_udp_socket(int family) {
   return adopt(socket(family, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "make a UDP socket");
 }
 
 Result<Gid> find_route(const Gid& from, const Gid& to, unsigned interface) {
-  SocketAddress source{from, 0, interface};
+  const SocketAddress source{from, 0, interface};
   const SocketAddress destination{to, IPPORT_RESERVED, interface};
   auto probe = make_udp_socket(destination.family());
   VERBENA_CHECK(probe);
   set_option(*probe, SOL_IP, IP_FREEBIND, 1);
-  socklen_t size = SocketAddress::kCapacity;
   if ((!from.is_zero() && bind(probe->get(), source.get(), source.size()) != 0) ||
-      connect(probe->get(), destination.get(), destination.size()) != 0 ||
-      getsockname(probe->get(), source.get(), &size) != 0) {
+      connect(probe->get(), destination.get(), destination.size()) != 0) {
     return refuse(ENETUNREACH, "there is no route {}to {}; check the address, and ip route",
                   from.is_zero() ? "" : text("from {} ", to_string(from)), to_string(to));
   }
-  return source.gid();
+  return SocketAddress::near_end(*probe).gid();
 }
 
 }  // namespace verbena::os

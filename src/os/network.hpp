@@ -24,6 +24,9 @@ class SocketAddress {
   SocketAddress(const Gid& address, std::uint16_t port, unsigned interface = 0);
   /// Empty for other families.
   static std::optional<SocketAddress> from(const sockaddr* address);
+  // The two ends of a socket.
+  static SocketAddress near_end(const Descriptor& socket);
+  static SocketAddress far_end(const Descriptor& socket);
 
   int family() const { return v6_.sin6_family; }
   Gid gid() const;
@@ -61,6 +64,8 @@ void drain(const Descriptor& socket);
 
 Result<Descriptor> make_udp_socket(int family);
 bool is_tcp_port_free(std::uint16_t port);
+/// Resets a TCP connection, whoever else holds its socket, which can then connect again.
+void disconnect(const Descriptor& socket);
 
 template <class T>
 bool set_option(const Descriptor& socket, int level, int name, const T& value) {

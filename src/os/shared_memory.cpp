@@ -7,8 +7,8 @@
 namespace verbena::os {
 
 void Unmap::operator()(void* address) const {
-  syscall(SYS_munmap, address,
-          size);  // Not through the wrapper, which is for the program's memory.
+  // Not through the wrapper, which is for the program's memory.
+  syscall(SYS_munmap, address, size);
 }
 
 Result<void*> map_bytes(int fd, std::size_t offset, std::size_t size) {

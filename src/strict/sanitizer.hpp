@@ -82,8 +82,8 @@ class Sanitizer {
 
   std::map<std::uint32_t, Registration> regions_;
   std::uint64_t locked_bytes_ = 0;
-  std::map<const CompletionQueue*, std::uint64_t>
-      feeding_;  ///< The slots of the queues that feed each.
+  /// The slots of the queues that feed each.
+  std::map<const CompletionQueue*, std::uint64_t> feeding_;
   std::map<const QpContext*, std::deque<Send>> sends_;
   std::map<const ReceiveQueue*, std::deque<Posting>> receives_;
   os::Stack last_post_;

@@ -132,7 +132,7 @@ Verdict<> Assembler::place_write(const wire::Packet& packet) {
     return invalid_request("the packets of a write do not add up to its length of {}",
                            target_.length);
   }
-  const bool takes_receive = traits.trailer == Trailer::immediate;
+  const bool takes_receive = traits.takes_receive();
   if (takes_receive && (qp_.sabotage.finds_no_receive || qp_.claim_receive(srq_number_) == nullptr))
     return no_receive();
 

@@ -16,8 +16,7 @@ struct Segment {
   std::uint32_t size;
 };
 
-/// Makes the packet that carries this segment of the request at `index` or, for a read, asks for
-/// it.
+/// Makes the packet that carries a segment of the request at `index` or, for a read, asks for it.
 Attempt make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
                      wire::OutPacket& out);
 

@@ -25,7 +25,7 @@ KeyTable::Entry& KeyTable::allocate(Kind kind) {
 
 std::uint32_t KeyTable::add_region(const Region& region) {
   Entry& entry = allocate(Kind::region);
-  entry.region = region;
+  replace_region(entry.key, region);
   entry.is_valid = true;
   return entry.key;
 }
@@ -46,15 +46,24 @@ Result<> KeyTable::check_unbound(std::uint32_t key) const {
 }
 
 void KeyTable::replace_region(std::uint32_t key, const Region& region) {
-  entries_[index_of(key)].region = region;
+  const Region before = std::exchange(entries_[index_of(key)].region, region);
+  mapped_.erase(before.start, before.length, key);
+  if (region.backing == Backing::mapped) mapped_.insert(region.start, region.length, key);
 }
 
 void KeyTable::remove(std::uint32_t key) {
   Entry& entry = entries_[index_of(key)];
-  if (entry.kind != Kind::region) unbind(entry);
+  entry.kind == Kind::region ? mapped_.erase(entry.region.start, entry.region.length, key)
+                             : unbind(entry);
   entry.kind = Kind::free;
   entry.is_valid = false;
   free_.push_back(index_of(key));
+}
+
+void KeyTable::distrust(std::uintptr_t start, std::size_t length) {
+  mapped_.for_each_overlap(start, length, [this](std::uint32_t key) {
+    entries_[index_of(key)].region.backing = Backing::checked;
+  });
 }
 
 const KeyTable::Entry* KeyTable::find(std::uint32_t key) const {
@@ -120,8 +129,7 @@ Result<> KeyTable::bind(const WindowBinding& binding, const Accessor& binder) {
                    .iova = zero_based ? 0 : binding.address,
                    .start = parent.region.start + (binding.address - parent.region.iova),
                    .length = binding.length,
-                   .access = binding.access & kRemoteAccess,
-                   .backing = parent.region.backing};
+                   .access = binding.access & kRemoteAccess};
   window.parent = binding.region;
   window.bound_through = binder.qpn;
   window.is_valid = true;
@@ -155,8 +163,9 @@ Result<Extent> KeyTable::translate(const ibv_sge& range, const Accessor& accesso
     return tl::unexpected{explain(range, accessor)};
   }
   const Region& region = entry->region;
+  const Entry& backer = entry->kind == Kind::region ? *entry : entries_[index_of(entry->parent)];
   return Extent{reinterpret_cast<std::uint8_t*>(region.start + (range.addr - region.iova)),
-                region.backing};
+                backer.region.backing};
 }
 
 Refusal KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/qpn.hpp"
+#include "base/range_index.hpp"
 #include "base/result.hpp"
 
 namespace verbena {
@@ -19,7 +20,7 @@ inline constexpr unsigned kRemoteAccess =
 enum class Backing : std::uint8_t {
   mapped,     ///< Checked at registration, and used directly.
   on_demand,  ///< May be unmapped at any time, so the kernel does the copying.
-  checked,    ///< Should stay mapped, but under --strict that is not taken on trust.
+  checked,    ///< Should stay mapped, but has not, or is under --strict.
   null,       ///< Reads as zeros and forgets what is written.
 };
 
@@ -73,6 +74,8 @@ class KeyTable {
   Result<> check_unbound(std::uint32_t key) const;
   void replace_region(std::uint32_t key, const Region& region);
   void remove(std::uint32_t key);
+  /// The regions that overlap this range are no longer sure to be mapped.
+  void distrust(std::uintptr_t start, std::size_t length);
 
   Result<> bind(const WindowBinding& binding, const Accessor& binder);
   Result<> invalidate(std::uint32_t key, const Accessor& invalidator);
@@ -104,6 +107,7 @@ class KeyTable {
   std::uint32_t first_index_;
   std::vector<Entry> entries_;
   std::deque<std::uint32_t> free_;
+  RangeIndex mapped_;  ///< The regions that were registered as mapped, by key.
 };
 
 }  // namespace verbena

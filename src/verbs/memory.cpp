@@ -33,7 +33,7 @@ tl::unexpected<Refusal> Memory::not_mapped(Extent extent) const {
                   "on-demand memory at {} is not mapped, or not with that protection; map it first",
                   address);
   }
-  on_unmapped(reinterpret_cast<std::uintptr_t>(address));
+  if (on_unmapped) on_unmapped(reinterpret_cast<std::uintptr_t>(address));
   return refuse(EFAULT,
                 "the memory at {} was unmapped while it was registered; deregister it first",
                 address);

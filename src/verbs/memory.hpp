@@ -36,7 +36,7 @@ class Memory {
   Result<std::uint64_t*> word(std::uint64_t address, std::uint32_t key, const Accessor& accessor);
 
   KeyTable keys;
-  /// Hears of checked memory that has been unmapped.
+  /// If set, it hears of checked memory that has been unmapped.
   std::function<void(std::uintptr_t address)> on_unmapped;
 
  private:

@@ -50,6 +50,15 @@ struct OpcodeTraits {
   constexpr bool first() const { return position == Position::first || position == Position::only; }
   constexpr bool last() const { return position == Position::last || position == Position::only; }
   constexpr bool is_response() const { return operation >= Operation::read_response; }
+  /// It is the packet of its message for which a receive request is claimed.
+  constexpr bool takes_receive() const {
+    return operation == Operation::send ? first() : trailer == Trailer::immediate;
+  }
+  /// It is a request that the responder's program does not hear of.
+  constexpr bool is_one_sided() const {
+    return operation >= Operation::write && operation <= Operation::atomic_write &&
+           !takes_receive();
+  }
   constexpr bool has_payload() const {
     using enum Operation;
     return operation == send || operation == write || operation == atomic_write ||

@@ -6,8 +6,7 @@
 
 #include "base/bytes.hpp"
 
-/// iWARP's messages: RDMAP (RFC 5040) over Direct Data Placement (RFC 5041). The two share a
-/// header.
+/// iWARP's messages: RDMAP (RFC 5040) over Direct Data Placement (RFC 5041), in one header.
 namespace verbena::wire::rdmap {
 
 enum class Opcode : std::uint8_t {

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import os
 import re
 import signal
@@ -187,6 +188,29 @@ def run_cm_pair(ends, server, client):
     values = {"address": ends[0].address, "port": new_port()}
     server, client = (line.format(**values).split() for line in (server, client))
     return run_pair(ends, server, client, Process.is_at_rest)
+
+
+def rping(count, size=64):
+    """The command lines of a server and a client that check every byte, for run_cm_pair."""
+    flags = f"-p {{port}} -V -C {count} -S {size}"
+    return f"rping -s {flags}", f"rping -c -a {{address}} {flags}"
+
+
+def counter_of(host, name):
+    """The sum over the fabric's running programs."""
+    processes = json.loads(host.ask("status", "--json").check().out)["processes"]
+    return sum(process["devices"][0]["counters"][name] for process in processes)
+
+
+@contextlib.contextmanager
+def pinging(host):
+    """A server and a client in the midst of an endless checked transfer."""
+    flags = ["-V", "-S", 9000, "-p", new_port()]
+    with host.start("rping", "-s", *flags) as server:
+        wait_until(server.is_at_rest, "the server listens")
+        with host.start("rping", "-c", "-a", host.address, *flags) as client:
+            wait_until(lambda: counter_of(host, "sends_completed") > 10, "it runs")
+            yield server, client
 
 
 @dataclasses.dataclass

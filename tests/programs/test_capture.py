@@ -8,9 +8,9 @@ import pytest
 from scapy.contrib.roce import BTH
 from scapy.utils import rdpcap
 
-from hosts import Capture, Host, new_port, run_cm_pair, run_tcp_pair, wait_until
+from hosts import Capture, Host, new_port, rping, run_cm_pair, run_tcp_pair, wait_until
 
-RPING = ("rping -s -p {port} -V -C 5 -S 9000", "rping -c -a {address} -p {port} -V -C 5 -S 9000")
+RPING = rping(5, 9000)
 
 
 @pytest.fixture
@@ -69,6 +69,8 @@ request = wr.SendWR(num_sge=1, sg=[wr.SGE(0, 0, 0)])
 request.set_wr_ud(handle, sender.qp_num, 0)
 for _ in range(300):
     sender.post_send(request)
+    while queue.poll()[0] == 0:
+        pass
 """
 
 

@@ -3,18 +3,19 @@
 import os
 import random
 import re
+import signal
 import time
 from pathlib import Path
 
 import pytest
 
-from hosts import Host, Process, linked_namespaces, run_cm_pair, wait_until
+from hosts import Host, Process, counter_of, linked_namespaces, need_root, pinging, rping, run_cm_pair, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("server, client", [
-    ("rping -s -p {port} -V -C 20 -S 9000", "rping -c -a {address} -p {port} -V -C 20 -S 9000"),
+    rping(20, 9000),
     ("rping -s -p {port} -V -C 20 -q", "rping -c -a {address} -p {port} -V -C 20 -q"),
     ("ucmatose -p {port} -c 20 -m", "ucmatose -s {address} -p {port} -c 20 -m"),
     ("udaddy", "udaddy -s {address}"),
@@ -117,7 +118,7 @@ def test_a_connection_is_made_and_used_through_loss():
         for end in ends:
             end.plain("nft", "add table ip lossy; add chain ip lossy in { type filter hook input priority 0; }; "
                       "add rule ip lossy in udp dport 4791 numgen inc mod 7 == 0 drop")
-        outcomes = run_cm_pair(ends, "rping -s -V -C 50 -S 9000", "rping -c -a {address} -V -C 50 -S 9000")
+        outcomes = run_cm_pair(ends, *rping(50, 9000))
     assert sum(outcome.counters["retransmissions"] for outcome in outcomes) > 0
 
 
@@ -129,7 +130,7 @@ def test_long_messages_are_right_when_two_percent_of_packets_are_lost(algorithm)
             end.plain("ip", "link", "set", "cable", "gso_max_segs", "1")  # Or whole batches are lost as one.
             end.plain("nft", "add table ip lossy; add chain ip lossy in { type filter hook input priority 0; }; "
                       "add rule ip lossy in udp dport 4791 numgen random mod 100 < 2 drop")
-        outcomes = run_cm_pair(ends, "rping -s -V -C 200 -S 60000", "rping -c -a {address} -V -C 200 -S 60000")
+        outcomes = run_cm_pair(ends, *rping(200, 60000))
     assert sum(outcome.counters["retransmissions"] for outcome in outcomes) > 200
     assert outcomes[0].counters["receives_completed"] == 2 * 200
 
@@ -140,6 +141,21 @@ def test_a_killed_process_disconnects_its_peer(ends):
         with ends[1].start("stdbuf", "-oL", "rping", "-c", "-v", "-a", ends[0].address) as client:
             client.popen.stdout.readline()
         assert any("DISCONNECT EVENT" in line for line in server.popen.stderr)
+
+
+def test_a_transfer_resumes_after_ten_seconds_of_a_stop_or_of_gdb():
+    need_root()  # To attach.
+    first, second = Host(), Host()
+    with pinging(first) as (stopped, client):
+        stopped.popen.send_signal(signal.SIGSTOP)
+        with pinging(second) as others:
+            second.plain("gdb", "-nx", "-batch", "-readnever", "-p", others[0].popen.pid, "-ex", "shell sleep 10")
+            stopped.popen.send_signal(signal.SIGCONT)
+            for host in (first, second):
+                goal = counter_of(host, "sends_completed") + 100
+                wait_until(lambda host=host, goal=goal: counter_of(host, "sends_completed") > goal, "it goes on")
+                assert counter_of(host, "timeouts") == 0
+            assert [each.popen.poll() for each in (stopped, client, *others)] == [None] * 4
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["--wire"], marks=pytest.mark.full)], ids=["local", "wire"])

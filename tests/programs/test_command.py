@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from hosts import Host, Process
+from hosts import Host, Process, need_root
 
 
 def verbena(*arguments, **variables):
@@ -24,11 +24,26 @@ def test_the_exit_status_and_signal_are_the_programs_own(either):
     assert either.run("no-such-program").status == 127
 
 
+# With a handler, a signal that came just before the wait would not end it.
+AWAIT_SIGNAL = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("ready", flush=True)
+sys.exit(signal.sigwait([signal.SIGTERM]))
+"""
+
+
 def test_a_signal_reaches_the_program(either):
-    with either.start("bash", "-c", "trap 'exit 9' TERM; echo ready; read -t 60") as process:
+    with either.start("/usr/bin/python3", "-Sc", AWAIT_SIGNAL) as process:
         process.popen.stdout.readline()
         process.popen.terminate()
-        assert process.popen.wait(20) == 9
+        assert process.popen.wait(20) == signal.SIGTERM
+
+
+def test_a_crash_fails_the_run_as_the_first_process_of_a_container_too(either):
+    need_root()
+    either.prefix = ["unshare", "--pid", "--fork", "--mount-proc"]
+    assert either.run("sh", "-c", "(true &); kill -SEGV $$").status == 128 + signal.SIGSEGV
 
 
 def test_the_programs_arguments_are_its_own(host):

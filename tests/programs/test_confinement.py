@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from hosts import Process, hold_device, new_port, run_cm_pair, wait_until
+from hosts import Process, hold_device, new_port, rping, run_cm_pair, run_tcp_pair, wait_until
 
-RPING = ("rping -s -p {port} -V -C 50 -S 30000", "rping -c -a {address} -p {port} -V -C 50 -S 30000")
+RPING = rping(50, 30000)
 
 # What one release or another of Docker's default profile refuses, of the calls that a program like ours might make.
 SECCOMP = """
@@ -21,11 +21,22 @@ for call in "clone3 close_range pidfd_open".split():
 rules.load()
 os.execvp(sys.argv[1], sys.argv[1:])
 """
+# Only the machine's root may lower its limits. Sockets that cannot grow have half of what Linux's default allows.
+SMALL_BUFFERS = """
+import os, seccomp, socket, sys
+rules = seccomp.SyscallFilter(seccomp.ALLOW)
+for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+    rules.add_rule(seccomp.ERRNO(0), "setsockopt",
+                   seccomp.Arg(1, seccomp.EQ, socket.SOL_SOCKET), seccomp.Arg(2, seccomp.EQ, option))
+rules.load()
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 BARE_MOUNTS = 'mount -t tmpfs -o ro none /dev/shm && mount -t tmpfs -o ro none /mnt && HOME=/mnt exec "$@"'
 CONFINEMENTS = {
     "seccomp": ["/usr/bin/python3", "-c", SECCOMP],
     "a PID namespace each": ["unshare", "--pid", "--fork", "--mount-proc"],
     "no shm, read-only home": ["unshare", "--mount", "sh", "-c", BARE_MOUNTS, "-"],
+    "small socket buffers": ["/usr/bin/python3", "-c", SMALL_BUFFERS],
     "one CPU": ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))],
 }
 
@@ -34,9 +45,15 @@ CONFINEMENTS = {
 @pytest.mark.parametrize("confinement", CONFINEMENTS)
 def test_checked_transfers_work_under(isolated, confinement, link):
     confined = dataclasses.replace(isolated, prefix=isolated.prefix + CONFINEMENTS[confinement], options=link)
-    with hold_device(confined):  # The daemon ends with the PID namespace that it started in.
-        outcomes = run_cm_pair((confined, confined), *RPING)
+    outcomes = run_cm_pair((confined, confined), *RPING)
     assert [outcome.counters["receives_completed"] for outcome in outcomes] == [2 * 50] * 2
+
+
+def test_bulk_transfers_fit_small_socket_buffers(isolated):
+    confined = dataclasses.replace(isolated, prefix=isolated.prefix + CONFINEMENTS["small socket buffers"])
+    assert "which slows the wire" in confined.ask("doctor").check().out
+    for operation in ("write", "read"):
+        run_tcp_pair((confined.with_options("--wire"),) * 2, f"ib_{operation}_bw -F -n 20 -s 1048576 -q 4 -b")
 
 
 KNOCK = """

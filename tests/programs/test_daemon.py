@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import resource
 import signal
 import time
 from pathlib import Path
 
-from hosts import hold_device, wait_until
+import pytest
+
+from hosts import hold_device, pinging, rping, run_cm_pair, wait_until
 
 HOLD = """
 import ctypes, sys
@@ -71,3 +74,38 @@ def test_losing_the_daemon_is_explained_and_the_next_program_starts_another(host
         assert "IBV_EVENT_DEVICE_FATAL" in holder.popen.stderr.readline()
         host.run("ibv_devinfo").check()
         holder.finish().check()
+
+
+@pytest.mark.parametrize("link", [[], ["--wire"], ["--link", "iwarp"]], ids=["local", "wire", "iwarp"])
+def test_programs_that_lose_the_daemon_in_a_transfer_do_not_hang(isolated, link):
+    host = isolated.with_options(*link)
+    with pinging(host) as programs:
+        (daemon,) = host.daemons()
+        os.kill(daemon, signal.SIGKILL)
+        for program in programs:
+            assert "the daemon has gone" in program.finish().err
+    run_cm_pair((host, host), *rping(5))
+
+
+def test_what_killed_processes_leave_goes_with_the_next_daemon(host, tmp_path):
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    script = "ls /sys/class/infiniband; read line"
+    with host.with_options("--expect-traffic").start("sh", "-c", script, env=environment) as run:
+        run.popen.stdout.readline()
+        (daemon,) = host.daemons()
+        os.kill(daemon, signal.SIGKILL)
+    assert len(list(tmp_path.iterdir())) == 2
+    (tmp_path / "verbena-notes").mkdir()
+    host.run("ibv_devinfo", env=environment).check()
+    wait_until(lambda: [each.name for each in tmp_path.iterdir()] == ["verbena-notes"], "only ours are gone")
+
+
+def test_a_daemon_with_no_descriptor_to_spare_turns_callers_away_and_recovers(host):
+    with hold_device(host):
+        (daemon,) = host.daemons()
+        used = {int(fd) for fd in os.listdir(f"/proc/{daemon}/fd")}
+        _, most = resource.prlimit(daemon, resource.RLIMIT_NOFILE)
+        resource.prlimit(daemon, resource.RLIMIT_NOFILE, (min(set(range(100)) - used), most))
+        assert "ulimit -Hn" in host.run("ibv_devinfo").explanations[0]
+        resource.prlimit(daemon, resource.RLIMIT_NOFILE, (most, most))
+        host.run("ibv_devinfo").check()

@@ -1,13 +1,10 @@
 """Fault rules, on real programs."""
 
-import json
-
 import pytest
 
-from hosts import Host, hold_device, new_port, run_cm_pair, run_tcp_pair, wait_until
+from hosts import Host, counter_of, hold_device, new_port, pinging, rping, run_cm_pair, run_tcp_pair, wait_until
 
-RPING = ("rping -s -p {port} -V -C 200 -S 9000", "rping -c -a {address} -p {port} -V -C 200 -S 9000")
-ONE_PING = ("rping -s -p {port} -V -C 1", "rping -c -a {address} -p {port} -V -C 1")
+RPING = rping(200, 9000)
 EVENTS = """
 import pyverbs.device
 from pyverbs.enums import ibv_event_type
@@ -66,7 +63,7 @@ def test_losing_everything_ends_in_retry_exceeded_and_names_the_rule(either_link
 @pytest.mark.parametrize("message", ["req", "rep", "rtu", "dreq"])
 def test_a_lost_cm_message_is_sent_again(either_link, message):
     host = with_faults(either_link, f"drop,opcode={message},nth=1")
-    lost = sum(outcome.counters["fault_drops"] for outcome in run_cm_pair((host, host), *ONE_PING))
+    lost = sum(outcome.counters["fault_drops"] for outcome in run_cm_pair((host, host), *rping(1)))
     assert lost > 0 or message == "dreq"  # The program may have gone before it is told of that one.
 
 
@@ -96,27 +93,19 @@ def test_forced_rnr_naks_are_retried(host):
 
 
 def test_rules_change_while_programs_run(either_link):
-    host, port = either_link, new_port()
+    host = either_link
+    with pinging(host) as (_, client):
+        assert host.ask("fault", "drop=1%", "duplicate=5%").check().out == "drop=1%\nduplicate=5%\n"
+        assert host.ask("fault", "Drop = 5 %").check().out == "duplicate=5%\ndrop=5%\n"
+        wait_until(lambda: counter_of(host, "fault_drops") > 10, "packets are lost")
+        assert host.ask("fault", "clear").check().out == ""
+        lost, sent = counter_of(host, "fault_drops"), counter_of(host, "packets_sent")
+        wait_until(lambda: counter_of(host, "packets_sent") > sent + 2000, "it goes on")
+        assert counter_of(host, "fault_drops") == lost
 
-    def counter(name):
-        processes = json.loads(host.ask("status", "--json").check().out)["processes"]
-        return sum(process["devices"][0]["counters"][name] for process in processes)
-
-    with host.start("rping", "-s", "-V", "-p", port) as server:
-        wait_until(server.is_at_rest, "the server listens")
-        with host.start("rping", "-c", "-V", "-a", host.address, "-p", port) as client:
-            wait_until(lambda: counter("sends_completed") > 0, "it runs")
-            assert host.ask("fault", "drop=1%", "duplicate=5%").check().out == "drop=1%\nduplicate=5%\n"
-            assert host.ask("fault", "Drop = 5 %").check().out == "duplicate=5%\ndrop=5%\n"
-            wait_until(lambda: counter("fault_drops") > 10, "packets are lost")
-            assert host.ask("fault", "clear").check().out == ""
-            lost, sent = counter("fault_drops"), counter("packets_sent")
-            wait_until(lambda: counter("packets_sent") > sent + 2000, "it goes on")
-            assert counter("fault_drops") == lost
-
-            host.ask("fault", "fatal=cq").check()
-            assert 'the fault rule "fatal=cq" says so' in client.popen.stderr.readline()
-            host.ask("fault", "clear").check()
+        host.ask("fault", "fatal=cq").check()
+        assert 'the fault rule "fatal=cq" says so' in client.popen.stderr.readline()
+        host.ask("fault", "clear").check()
 
 
 def test_a_device_can_be_taken_down_readdressed_and_unplugged(host):

@@ -30,11 +30,12 @@ def prefix(packages):
     return packages / "moved"
 
 
-def test_the_tarball_and_the_deb_run_the_demo_for_an_ordinary_user(host, packages, prefix):
+def test_each_way_of_installing_runs_the_demo_for_an_ordinary_user(host, build, packages, prefix):
     (deb,) = packages.glob("verbena_*.deb")
     assert "libpcap" in output_of("dpkg-deb", "--field", deb, "Depends")
     output_of("dpkg-deb", "--extract", deb, packages / "root")
-    for installed in (prefix, packages / "root/usr"):
+    output_of("cmake", "--install", build, "--prefix", packages / "installed")
+    for installed in (prefix, packages / "root/usr", packages / "installed"):
         user = host.as_nobody()
         user.verbena = installed / "bin/verbena"
         assert user.ask("demo", "--expect-traffic").check().counters["sends_completed"] > 0
@@ -70,3 +71,9 @@ def test_the_github_recipes_variables_give_a_later_step_the_device(prefix, tmp_p
     output_of("bash", "-c", step, env={**path, "GITHUB_ENV": tmp_path / "variables"})
     variables = dict(line.split("=", 1) for line in (tmp_path / "variables").read_text().splitlines())
     assert "verbena0" in output_of("ibv_devices", env={**path, **variables})
+
+
+def test_the_recipe_for_a_preload_of_ones_own_keeps_both(host):
+    script = "ibv_devices; grep -c libz.so /proc/self/maps"
+    listing = host.run(EXAMPLES / "lost-preload/with-own-preload", "libz.so.1", "sh", "-c", script).check().out
+    assert "verbena0" in listing

@@ -1,13 +1,15 @@
 """iWARP between our own devices, under tshark's eye, and with a peer written from the RFCs."""
 
+import contextlib
+import resource
 import socket
 import struct
 
 import pytest
 
-from hosts import Host, hold_device, new_port, recording, run_cm_pair, wait_until
+from hosts import Host, hold_device, new_port, recording, rping, run_cm_pair, wait_until
 
-RPING = ("rping -s -p {port} -V -C 20 -S 9000", "rping -c -a {address} -p {port} -V -C 20 -S 9000")
+RPING = rping(20, 9000)
 
 
 @pytest.fixture(params=["loopback", "veth"])
@@ -121,6 +123,20 @@ def test_strangers_who_say_nothing_or_nonsense_do_not_hold_up_a_listener(host):
             rude.sendall(b"GET /index.html \0\0\0\0")
             assert rude.recv(1) == b""
             host.run("rping", "-c", "-a", host.address, "-C", "1", "-p", port).check()
+        server.finish().check()
+
+
+def test_of_too_many_silent_strangers_the_oldest_is_hung_up_on(host):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    host, port = host.with_options("--link", "iwarp"), new_port()
+    with host.start("rping", "-s", "-C", "1", "-p", port) as server, contextlib.ExitStack() as stack:
+        wait_until(lambda: host.listens_on(port), "the server listens")
+        strangers = [stack.enter_context(socket.create_connection((host.address, port))) for _ in range(1025)]
+        strangers[0].settimeout(10)  # Less than a greeting is waited for.
+        assert strangers[0].recv(1) == b""
+        with pytest.raises(BlockingIOError):
+            strangers[-1].recv(1, socket.MSG_DONTWAIT)
+        host.run("rping", "-c", "-a", host.address, "-C", "1", "-p", port).check()
         server.finish().check()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hosts import Host, Process, need_root, new_port, wait_until
+from hosts import Host, Process, need_root, new_port, rping, wait_until
 
 pytestmark = pytest.mark.interop
 
@@ -15,7 +15,7 @@ PEER = [Path(__file__).parent / "linux-peer"]
 OURS, THEIRS = ("192.0.2.1", "2001:db8::1"), ("192.0.2.2", "2001:db8::2")
 LISTENS = "until ss -Hltn | grep -q . || rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done"
 
-RPING = ("rping -s -p {port} -V -C 20 -S 9000", "rping -c -a {address} -p {port} -V -C 20 -S 9000")
+RPING = rping(20, 9000)
 RPING_IPV6 = ("rping -s -a :: -p {port} -V -C 20", "rping -c -a {address6} -p {port} -V -C 20")
 UDADDY = ("udaddy", "udaddy -s {address}")
 

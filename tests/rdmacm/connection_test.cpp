@@ -176,5 +176,23 @@ TEST(Death, AKilledProcessDisconnectsAndFreesItsPortThoughItsChildLivesOn) {
   victim->meet();
 }
 
+TEST(EveryLink, AServerMayListenForItsSecondConnectionJustAfterItIsAskedFor) {
+  Channel server;
+  Channel client;
+  const std::uint16_t port = server.listen("127.0.0.1");
+  need(error_of(rdma_connect(with_qp(client.route_to("127.0.0.1", port)), nullptr)));
+  need(error_of(rdma_accept(with_qp(server.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id), nullptr)));
+  client.expect(RDMA_CM_EVENT_ESTABLISHED);
+  server.expect(RDMA_CM_EVENT_ESTABLISHED);
+  server.destroy(server.listener);
+
+  rdma_cm_id* const next = server.create();
+  need(error_of(rdma_bind_addr(next, SocketAddress{"127.0.0.1", port}.get())));
+  need(error_of(rdma_connect(with_qp(client.route_to("127.0.0.1", port)), nullptr)));
+  EXPECT_FALSE(becomes_readable(client.handle->fd, 20ms));
+  need(error_of(rdma_listen(next, 0)));
+  server.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+}
+
 }  // namespace
 }  // namespace verbs_test

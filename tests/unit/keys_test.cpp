@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
+#include <random>
+
 #include "os/address_space.hpp"
 #include "os/descriptor.hpp"
 #include "verbs/key_table.hpp"
@@ -58,6 +60,28 @@ TEST(AddressSpace, BothWaysOfCheckingFindEveryKindOfBadPage) {
     EXPECT_NE(reason(4 * page, 2 * page, false).find("beyond the end"), std::string::npos);
   }
   munmap(pages, 6 * page);
+}
+
+TEST(KeyTable, AnUnmappingCastsDoubtOnJustTheRegionsThatItTouches) {
+  std::mt19937 random{1};
+  const auto some_length = [&] { return 1 + random() % (1U << random() % 16); };
+  for (int round = 0; round < 100; ++round) {
+    KeyTable keys{7};
+    std::vector<std::uint32_t> live;
+    for (int count = 0; count < 50; ++count) {
+      live.push_back(keys.add_region({.start = random() % 50'000, .length = some_length()}));
+      if (count % 3 == 0) keys.replace_region(live.back(), {.start = 9, .length = some_length()});
+      if (count % 5 == 0) keys.remove(live.back()), live.pop_back();
+    }
+    const std::uintptr_t start = random() % 50'000;
+    const std::size_t length = some_length();
+    keys.distrust(start, length);
+    for (const std::uint32_t key : live) {
+      const Region& region = keys.region(key);
+      const bool overlaps = region.start < start + length && start < region.start + region.length;
+      ASSERT_EQ(region.backing, overlaps ? Backing::checked : Backing::mapped);
+    }
+  }
 }
 
 }  // namespace

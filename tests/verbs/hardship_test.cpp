@@ -1,5 +1,6 @@
-// Peers that die, and a process that runs short.
+// Peers that die, memory that goes, and a process that runs short.
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <filesystem>
@@ -70,6 +71,41 @@ TEST(Hardship, PeersAreKilledAtRandomMoments) {
   side.make_qp({});
   healthy->connect(side);
   healthy->meet();
+}
+
+/// Uses the peer's memory until that fails.
+void use_until_refused(const Line& line, ibv_wr_opcode opcode) {
+  Side side;
+  line.connect(side);
+  const std::uint32_t size = opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8 : kPart;
+  ibv_wc_status status = side.run(side.request(opcode), {side.sge({0, size})});
+  EXPECT_EQ(status, IBV_WC_SUCCESS);
+  line.meet();
+  while (status == IBV_WC_SUCCESS) status = side.run(side.request(opcode), {side.sge({0, size})});
+  EXPECT_EQ(status, IBV_WC_REM_ACCESS_ERR);
+  line.meet();
+}
+
+TEST(Hardship, MemoryThatIsUnmappedWhileAPeerUsesItFailsTheRequest) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  for (const ibv_wr_opcode opcode :
+       {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD}) {
+    const Child peer{[opcode](const Line& line) { use_until_refused(line, opcode); }};
+    Side side;
+    // Far from where the kernel puts mappings, so that none moves into the hole.
+    void* const memory = mmap(reinterpret_cast<void*>(1UL << 30), kPart, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    Address ours = side.address();
+    ours.buffer = reinterpret_cast<std::uintptr_t>(memory);
+    ours.rkey = need(ibv_reg_mr(side.pd, memory, kPart, kAllAccess))->rkey;
+    side.connect(peer->exchange(ours));
+    peer->meet();
+    peer->meet();
+    munmap(memory, page);
+    peer->meet();
+    EXPECT_EQ(side.next_event(), IBV_EVENT_QP_ACCESS_ERR);
+    munmap(memory, kPart);
+  }
 }
 
 /// Raises a limit, a step at a time, until a connection works. Until then calls may only fail.

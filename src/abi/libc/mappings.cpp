@@ -1,4 +1,4 @@
-// Under --strict, the sanitizer hears of memory before it is unmapped.
+// The engine hears of memory before it is unmapped, in case it is registered.
 #include <sys/mman.h>
 
 #include "abi/host.hpp"

@@ -1,6 +1,8 @@
 #include "daemon/ucma/commands.hpp"
 
 #include "daemon/ucma/addressing.hpp"
+#include "daemon/ucma/events.hpp"
+#include "daemon/ucma/options.hpp"
 #include "daemon/ucma/structures.hpp"
 #include "os/unix_socket.hpp"
 
@@ -11,7 +13,6 @@ using cm::Transport;
 using State = Identifier::State;
 
 constexpr std::uint32_t kMaxBacklog = 1024;
-constexpr std::uint8_t kMaxAckTimeout = 31;
 
 /// Newer than the headers that we may be built with. librdmacm uses it to post its own events.
 constexpr std::uint32_t kWriteEventCommand = 24;
@@ -19,30 +20,6 @@ struct WriteEvent {
   std::uint32_t id, reserved, event, status;
   std::uint64_t argument;
 };
-
-Result<Transport> transport_for(const rdma_ucm_create_id& wanted) {
-  if (wanted.ps == RDMA_PS_TCP) return Transport::rc;
-  if (wanted.ps == RDMA_PS_UDP || wanted.ps == RDMA_PS_IPOIB) return Transport::ud;
-  if (wanted.ps != RDMA_PS_IB)
-    return refuse(EINVAL, "there is no port space {:#x}; use RDMA_PS_TCP or RDMA_PS_UDP",
-                  wanted.ps);
-  switch (wanted.qp_type) {
-    case IBV_QPT_UC:
-      return Transport::uc;
-    case IBV_QPT_UD:
-      return Transport::ud;
-    case IBV_QPT_XRC_SEND:
-    case IBV_QPT_XRC_RECV:
-      return Transport::xrc;
-    default:
-      return Transport::rc;
-  }
-}
-
-Result<> expect_state(const Identifier& id, State state, std::string_view mend) {
-  if (id.state == state) return {};
-  return refuse(EINVAL, "the id is not ready for that; {}", mend);
-}
 
 /// One command, on one channel.
 class Command {
@@ -77,7 +54,9 @@ class Command {
       case RDMA_USER_CM_CMD_INIT_QP_ATTR:
         return on_id(&Command::query_qp_attributes);
       case RDMA_USER_CM_CMD_SET_OPTION:
-        return on_id(&Command::set_option);
+        return find(body<rdma_ucm_set_option>().id, channel_).and_then([this](Identifier* id) {
+          return set_option(*id, body<rdma_ucm_set_option>());
+        });
       case RDMA_USER_CM_CMD_LISTEN:
         return on_id(&Command::listen);
       case RDMA_USER_CM_CMD_CONNECT:
@@ -186,39 +165,6 @@ class Command {
     return respond(rdma_ucm_migrate_resp{id->events_reported});
   }
 
-  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): on_id() takes members.
-  Result<> set_option(Identifier& id, const rdma_ucm_set_option& wanted) {
-    const auto byte = static_cast<std::uint8_t>(wanted.optval);  // The library has read the value.
-    const bool is_on = wanted.optval != 0;
-    if (wanted.level != RDMA_OPTION_ID || wanted.optname > RDMA_OPTION_ID_ACK_TIMEOUT) {
-      return refuse(EOPNOTSUPP, "there is no option {} at level {}", wanted.optname, wanted.level);
-    }
-    const bool is_byte =
-        wanted.optname == RDMA_OPTION_ID_TOS || wanted.optname == RDMA_OPTION_ID_ACK_TIMEOUT;
-    if (wanted.optlen != (is_byte ? 1 : sizeof(int)))
-      return refuse(EINVAL, "this option takes {}", is_byte ? "a uint8_t" : "an int");
-    switch (wanted.optname) {
-      case RDMA_OPTION_ID_TOS:
-        id.traffic_class = byte;
-        return {};
-      case RDMA_OPTION_ID_REUSEADDR:
-        if (!is_on || id.state == State::listening)
-          VERBENA_CHECK(expect_state(id, State::idle, "set this before binding"));
-        id.reuses_address = is_on;
-        return {};
-      case RDMA_OPTION_ID_AFONLY:
-        if (id.state != State::bound)
-          VERBENA_CHECK(expect_state(id, State::idle, "set this before listening"));
-        id.is_one_family = is_on;
-        return {};
-      default:
-        if (id.transport == Transport::ud || byte > kMaxAckTimeout)
-          return refuse(EINVAL, "an ACK timeout is 0 to 31, and for RC");
-        id.ack_timeout = byte;
-        return {};
-    }
-  }
-
   // Addresses
 
   Result<> bind_to(Identifier& id, const cm::Endpoint& source) {
@@ -321,6 +267,7 @@ class Command {
   Result<> connect(Identifier& id, const rdma_ucm_connect& wanted) {
     VERBENA_CHECK(
         expect_state(id, State::routed, "resolve its address and route first, and connect once"));
+    id.asked_at = os::now();
     if (id.is_iwarp()) {
       VERBENA_CHECK(set_terms(id, wanted.conn_param, UINT8_MAX));
       return switchboard_.calls.connect(id);

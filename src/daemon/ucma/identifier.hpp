@@ -76,6 +76,7 @@ struct Identifier {
   // Once it is connecting
   std::optional<cm::Handle> connection;
   bool is_passive = false;
+  Instant asked_at;  ///< When the active side called rdma_connect.
   cm::Proposal proposal;
   cm::Terms ours;
   std::optional<cm::Terms> theirs;
@@ -84,6 +85,10 @@ struct Identifier {
   bool has_lost_device = false;
 
   bool is_iwarp() const;
+  /// Whether to ask again on hearing that nobody listens. A server that has one connection with us
+  /// may listen for the next only as we ask for it. It wins that race on a card, where it takes
+  /// milliseconds to make a queue pair.
+  bool expects_listener(Instant now) const;
   /// An IPv6 socket address also takes IPv4 unless it is told not to.
   bool takes_only_its_family() const { return is_one_family.value_or(source.address.is_ipv4()); }
 };
@@ -154,5 +159,11 @@ struct Session {
 };
 
 inline bool Identifier::is_iwarp() const { return session.ports[0].is_iwarp(); }
+
+Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
+                                      std::uint16_t port_space, cm::Transport transport);
+
+/// `mend` says what to do if it is in another.
+Result<> expect_state(const Identifier& id, Identifier::State state, std::string_view mend);
 
 }  // namespace verbena::ucma

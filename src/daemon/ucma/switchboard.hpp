@@ -53,6 +53,7 @@ class Switchboard {
   void pass(const Party& party, const cm::Message& message, faults::Direction direction,
             MessageTap::Outlet& outlet);
   void send(const cm::Message& message);
+  void receive(const cm::Message& message);
   void handle_event(const cm::Event& event);
   void handle_request(cm::Handle handle, const cm::Message& request);
   tl::expected<void, Refused> offer_to_listener(cm::Handle handle, const cm::Message& request);
@@ -66,19 +67,8 @@ class Switchboard {
   MessageTap::Outlet departures_{[this](const cm::Message& message) {
     message.way.is_wire ? wire_.send(message) : arrivals_.push_back(message);
   }};
-  MessageTap::Outlet entrance_{
-      [this](const cm::Message& message) { agent_.handle(os::now(), message); }};
+  MessageTap::Outlet entrance_{[this](const cm::Message& message) { receive(message); }};
   std::vector<cm::Message> arrivals_;
 };
-
-Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
-                                      std::uint16_t port_space, cm::Transport transport);
-
-/// Tells a listener of the id that a request has brought, which has the peer's terms.
-void announce(Identifier& listener, Identifier& newcomer);
-
-/// An event about an id. `status` is a negative errno, or a reason of the protocol's.
-PendingEvent event_for(Identifier& id, EventType type, int status = 0,
-                       std::string explanation = {});
 
 }  // namespace verbena::ucma

@@ -5,8 +5,8 @@
 #include <set>
 
 #include "daemon/ucma/addressing.hpp"
+#include "daemon/ucma/events.hpp"
 #include "daemon/ucma/structures.hpp"
-#include "daemon/ucma/switchboard.hpp"
 #include "os/clock.hpp"
 #include "verbs/limits.hpp"
 
@@ -16,7 +16,8 @@ namespace {
 namespace mpa = wire::mpa;
 
 constexpr Duration kCallPatience = 13s;
-constexpr std::size_t kMaxUnheard = 1024;
+constexpr Duration kBetweenDials = 50ms;
+constexpr int kMaxUnheard = 1024;
 
 // A silent peer is noticed in half a minute.
 constexpr int kKeepaliveIdle = 15, kKeepaliveInterval = 5, kKeepaliveProbes = 3;
@@ -43,10 +44,7 @@ void set_traffic_class(const os::Descriptor& socket, const Identifier& id) {
   os::set_option(socket, SOL_IPV6, IPV6_TCLASS, int{*id.traffic_class});
 }
 
-cm::Endpoint end_of(const os::Descriptor& socket, decltype(getsockname) query) {
-  os::SocketAddress address;
-  socklen_t size = os::SocketAddress::kCapacity;
-  query(socket.get(), address.get(), &size);
+cm::Endpoint endpoint_of(const os::SocketAddress& address) {
   return {address.gid(), address.port()};
 }
 
@@ -92,10 +90,11 @@ void TcpCalls::enter(Calls::iterator call, Call::State state) {
   it.deadline = kNever;
   // The program at the other end may take as long as it likes to accept.
   if (state == dialing || (state == hearing && it.id->state == Identifier::State::listening))
-    set_deadline(it);
+    set_deadline(it, kCallPatience);
+  if (state == refused) set_deadline(it, kBetweenDials);
   it.watch.reset();
   // The end of a connection is reported only after its start, and an offer's only by accepting it.
-  if (state == offered || state == agreed || state == over) return;
+  if (state == refused || state == offered || state == agreed || state == over) return;
   it.watch.emplace(
       loop_, it.socket.get(), [this, call] { on_ready(call); },
       state == dialing       ? EPOLLOUT
@@ -103,8 +102,8 @@ void TcpCalls::enter(Calls::iterator call, Call::State state) {
                              : EPOLLIN);
 }
 
-void TcpCalls::set_deadline(Call& call) {
-  call.deadline = os::now() + kCallPatience;
+void TcpCalls::set_deadline(Call& call, Duration wait) {
+  call.deadline = os::now() + wait;
   next_deadline_ = std::min(next_deadline_, call.deadline);
 }
 
@@ -151,6 +150,8 @@ void TcpCalls::fail(Calls::iterator call, int error) {
     return;
   }
   if (call->second.state == Call::State::handed_over) return end(call, error);
+  if (error == ECONNREFUSED && id.expects_listener(os::now()))
+    return enter(call, Call::State::refused);
   const bool is_refused = error == ECONNREFUSED || error == ECONNRESET;
   const EventType type = is_refused        ? EventType::rejected
                          : error == EPROTO ? EventType::connect_error
@@ -168,7 +169,7 @@ void TcpCalls::fail(Calls::iterator call, int error) {
 Result<> TcpCalls::listen(Identifier& id) {
   std::set<Gid> taken;
   for (auto [call, last] = calls_.equal_range(&id); call != last; ++call)
-    taken.insert(end_of(call->second.socket, getsockname).address);
+    taken.insert(os::SocketAddress::near_end(call->second.socket).gid());
   for (const Port& port : id.session.ports) {
     for (const GidEntry& entry : port.gids) {
       const bool is_wanted =
@@ -188,16 +189,22 @@ Result<> TcpCalls::listen(Identifier& id) {
   return {};
 }
 
+/// The stranger who has been silent longest makes room, so that silent ones cannot shut others out.
 void TcpCalls::answer_ring(Call& listener) {
-  os::Descriptor socket{
-      accept4(listener.socket.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
-  if (socket && calls_.count(listener.id) < kMaxUnheard)
-    enter(add(*listener.id, std::move(socket)), Call::State::hearing);
+  os::Descriptor socket = loop_.accept(listener.socket);
+  if (!socket) return;
+  enter(add(*listener.id, std::move(socket)), Call::State::hearing);
+  const auto [first, last] = calls_.equal_range(listener.id);
+  const auto is_unheard = [](const auto& each) {
+    return each.second.state == Call::State::hearing;
+  };
+  if (std::count_if(first, last, is_unheard) > kMaxUnheard)
+    calls_.erase(std::find_if(first, last, is_unheard));
 }
 
 void TcpCalls::offer(Calls::iterator call) {
   Identifier& listener = *call->second.id;
-  const cm::Endpoint here = end_of(call->second.socket, getsockname);
+  const cm::Endpoint here = endpoint_of(os::SocketAddress::near_end(call->second.socket));
   const auto device = find_device(listener.session.ports, here.address);
   const auto created = device && listener.backlog_left > 0
                            ? create_identifier(listener.session, *listener.channel, 0,
@@ -207,7 +214,7 @@ void TcpCalls::offer(Calls::iterator call) {
 
   Identifier& id = **created;
   id.source = here;
-  id.destination = end_of(call->second.socket, getpeername);
+  id.destination = endpoint_of(os::SocketAddress::far_end(call->second.socket));
   id.device = *device;
   id.theirs = terms_in(call->second.theirs);
   const auto moved = add(id, {});
@@ -265,22 +272,26 @@ Result<> TcpCalls::reject(Identifier& id, Bytes private_data) {
 // The active side
 
 Result<> TcpCalls::connect(Identifier& id) {
-  const Envelope& path = id.device.path;
-  const unsigned interface = id.device.interface();
-  auto socket = make_tcp_socket({path.source, id.source.port, interface});
-  VERBENA_CHECK(socket);
-  set_traffic_class(*socket, id);
-  const os::SocketAddress destination{path.destination, id.destination.port, interface};
-  const int error =
-      ::connect(socket->get(), destination.get(), destination.size()) == 0 ? EINPROGRESS : errno;
-
+  VERBENA_TRY(socket,
+              make_tcp_socket({id.device.path.source, id.source.port, id.device.interface()}));
+  set_traffic_class(socket, id);
   id.state = Identifier::State::connecting;
-  const auto call = add(id, std::move(*socket));
+  const auto call = add(id, std::move(socket));
   Greeting& ours = call->second.ours = greeting_of(id);
   if (ours.revision == 2)
     ours.depths = {id.ours.responder_resources, id.ours.initiator_depth, true, mpa::kByWrite};
-  error == EINPROGRESS ? enter(call, Call::State::dialing) : fail(call, error);
+  dial(call);
   return {};
+}
+
+void TcpCalls::dial(Calls::iterator call) {
+  const Identifier& id = *call->second.id;
+  const os::SocketAddress to{id.device.path.destination, id.destination.port,
+                             id.device.interface()};
+  os::disconnect(call->second.socket);  // From an earlier attempt.
+  const bool is_ringing =
+      ::connect(call->second.socket.get(), to.get(), to.size()) == 0 || errno == EINPROGRESS;
+  is_ringing ? enter(call, Call::State::dialing) : fail(call, errno);
 }
 
 void TcpCalls::conclude(Calls::iterator call) {
@@ -336,7 +347,7 @@ Result<> TcpCalls::disconnect(Identifier& id) {
   if (call == calls_.end() || id.state != Identifier::State::connecting)
     return refuse(EINVAL, "the id has no connection");
   if (call->second.state >= Call::State::agreed) shutdown(call->second.socket.get(), SHUT_WR);
-  if (call->second.state == Call::State::handed_over) set_deadline(call->second);
+  if (call->second.state == Call::State::handed_over) set_deadline(call->second, kCallPatience);
   return {};
 }
 
@@ -352,7 +363,7 @@ void TcpCalls::handle_timeouts(Instant now) {
   for (auto next = calls_.begin(); next != calls_.end();) {
     const auto call = next++;
     if (call->second.deadline <= now) {
-      fail(call, ETIMEDOUT);
+      call->second.state == Call::State::refused ? dial(call) : fail(call, ETIMEDOUT);
     } else {
       next_deadline_ = std::min(next_deadline_, call->second.deadline);
     }

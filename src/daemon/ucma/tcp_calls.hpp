@@ -33,6 +33,7 @@ class TcpCalls {
     enum class State : std::uint8_t {
       listening,
       dialing,
+      refused,  ///< It is to dial again.
       hearing,
       offered,
       agreed,
@@ -54,7 +55,8 @@ class TcpCalls {
   Calls::iterator add(Identifier& id, os::Descriptor socket);
   void enter(Calls::iterator call, Call::State state);
   Result<Calls::iterator> find_offered(const Identifier& id);
-  void set_deadline(Call& call);
+  void set_deadline(Call& call, Duration wait);
+  void dial(Calls::iterator call);
   void hand_over(Calls::iterator call, Answer& answer);
   void on_ready(Calls::iterator call);
   void answer_ring(Call& listener);

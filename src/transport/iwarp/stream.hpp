@@ -45,8 +45,8 @@ class Stream {
   struct Offence {
     Cause cause;
     std::string reason;
-    ibv_wc_status receive_status =
-        IBV_WC_SUCCESS;  ///< If the claimed receive is to complete with it.
+    /// Set if the claimed receive is to complete with it.
+    ibv_wc_status receive_status = IBV_WC_SUCCESS;
   };
   using Outcome = tl::expected<void, Offence>;
 

@@ -1,0 +1,72 @@
+#include "cli/program.hpp"
+
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include "os/process.hpp"
+
+namespace verbena {
+namespace {
+
+constexpr int kCannotExecute = 126;
+constexpr int kNotFound = 127;
+constexpr int kSignaled = 128;
+
+}  // namespace
+
+int become(const std::vector<std::string>& program) {
+  std::vector<char*> arguments;
+  arguments.reserve(program.size() + 1);
+  for (const std::string& argument : program)
+    arguments.push_back(const_cast<char*>(argument.c_str()));
+  arguments.push_back(nullptr);
+  execvp(arguments[0], arguments.data());
+  const int status = errno == ENOENT ? kNotFound : kCannotExecute;
+  os::print_error_line("verbena: " + os::failed_to(text("run {}", program[0])).value().reason);
+  return status;
+}
+
+Result<int> supervise(const std::vector<std::string>& program) {
+  sigset_t awaited;
+  sigset_t before;
+  sigfillset(&awaited);
+  for (const int stopping : {SIGTSTP, SIGTTIN, SIGTTOU}) sigdelset(&awaited, stopping);
+  sigprocmask(SIG_BLOCK, &awaited, &before);
+  const auto on_child = std::signal(SIGCHLD, SIG_DFL);
+
+  const pid_t child = fork();
+  if (child < 0) return os::failed_to("start a process");
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    std::signal(SIGCHLD, on_child);
+    sigprocmask(SIG_SETMASK, &before, nullptr);
+    _exit(become(program));
+  }
+  int status = 0;
+  // As the first process of a PID namespace, we are left its orphans too.
+  for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) != child;) {
+    if (ended > 0) continue;
+    siginfo_t signal{};
+    // What a terminal sends has gone to the whole process group already.
+    if (sigwaitinfo(&awaited, &signal) > 0 && signal.si_signo != SIGCHLD &&
+        signal.si_code != SI_KERNEL) {
+      kill(child, signal.si_signo);
+    }
+  }
+  return status;
+}
+
+int die_by(int signal) {
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(signal, SIG_DFL);
+  sigset_t just_that;
+  sigemptyset(&just_that);
+  sigaddset(&just_that, signal);
+  sigprocmask(SIG_UNBLOCK, &just_that, nullptr);
+  raise(signal);
+  return kSignaled + signal;
+}
+
+}  // namespace verbena
