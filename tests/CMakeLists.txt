@@ -32,6 +32,14 @@ set_target_properties(walk PROPERTIES UNITY_BUILD ON)
 target_link_libraries(walk PRIVATE simulator)
 add_test(NAME walk COMMAND walk 3000)
 
+add_library(fuzz_targets STATIC fuzz/daemon.cpp fuzz/data_path.cpp fuzz/messages.cpp fuzz/rules.cpp)
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD ON)
+target_link_libraries(fuzz_targets PUBLIC simulator verbena_daemon)
+add_suite(fuzz fuzz_targets)
+add_test(NAME fuzz COMMAND fuzz_tests)
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/main.cpp)
+target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
+
 # An ordinary verbs program, linked with the system's library and run on each link.
 add_library(verbs_side STATIC verbs/side.cpp)
 target_include_directories(verbs_side PUBLIC .)

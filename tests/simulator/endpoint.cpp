@@ -50,6 +50,7 @@ Endpoint::~Endpoint() {
   for (auto& [group, members] : host.dispatcher.groups) std::erase(members, &qp);
   host.dispatcher.remove(qp);
   cq.retire();
+  host.memory.keys.remove(key);
 }
 
 ibv_ah_attr Endpoint::path_to(const Endpoint& peer, std::uint8_t gid_index) {

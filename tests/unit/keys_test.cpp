@@ -45,6 +45,9 @@ TEST(AddressSpace, BothWaysOfCheckingFindEveryKindOfBadPage) {
             MAP_FAILED);
   munmap(pages + 3 * page, page);
 
+  // Linux before 5.14 cannot say where a file ends, and nor can qemu-user.
+  const bool sees_file_ends =
+      madvise(pages + 3 * page, page, MADV_POPULATE_READ) != 0 && errno == ENOMEM;
   const auto start = reinterpret_cast<std::uintptr_t>(pages);
   for (const auto check : {os::check_mapped, os::check_mapped_by_listing}) {
     const auto reason = [&](std::size_t from, std::size_t size, bool writable) {
@@ -57,7 +60,8 @@ TEST(AddressSpace, BothWaysOfCheckingFindEveryKindOfBadPage) {
     EXPECT_NE(reason(0, page + 1, true).find("read-only"), std::string::npos);
     EXPECT_NE(reason(0, 3 * page, false).find("not readable"), std::string::npos);
     EXPECT_NE(reason(3 * page, 1, false).find("nothing is mapped"), std::string::npos);
-    EXPECT_NE(reason(4 * page, 2 * page, false).find("beyond the end"), std::string::npos);
+    EXPECT_EQ(reason(4 * page, 2 * page, false).find("beyond the end") != std::string::npos,
+              sees_file_ends);
   }
   munmap(pages, 6 * page);
 }
