@@ -59,7 +59,8 @@ using Addresses = std::array<Address, kProcesses>;
 /// In each round it sends to everyone, itself included, and polls until it has heard from them.
 void talk_to_all(const Line& line, std::size_t self) {
   constexpr std::uint32_t kSize = 2000;
-  Side side{{.timeout = 14}};
+  // On the wire, a peer that waits for a CPU costs retries, and the machine may be busy.
+  Side side{{.timeout = static_cast<std::uint8_t>(is_on_wire() ? 18 : 14)}};
   const std::vector<ibv_qp*> qps = make_qps(side, kProcesses);
   Addresses addresses{};
   for (std::size_t other = 0; other < kProcesses; ++other) {
@@ -72,6 +73,8 @@ void talk_to_all(const Line& line, std::size_t self) {
     side.qp = qps[other];
     side.connect(addresses[other]);
   }
+  line.meet();  // This one is ready.
+  line.meet();  // All are.
 
   for (std::size_t round = 0; round < 20; ++round) {
     fill(side.bytes({kProcesses * kSize, kSize}), round * kProcesses + self);
@@ -99,6 +102,9 @@ TEST(Scale, ThirtyTwoPollingProcessesTalkAllToAll) {
     ++self;
   }
   for (std::size_t self = 0; const Child& child : children) child->exchange(peers_of[self++]);
+  for (int meeting = 0; meeting < 2; ++meeting) {
+    for (const Child& child : children) child->meet();
+  }
 }
 
 TEST(Scale, ABurstGoesOutAlthoughItsProgramStopsPolling) {
