@@ -266,6 +266,9 @@ void Engine::arm(CompletionQueue& queue, bool solicited_only) {
 void Engine::poll() {
   const std::uint32_t count = polls() + 1;
   polls_.store(count, std::memory_order_relaxed);
+  // Yields before the step, since the program may act on "empty" as if it were still true.
+  if (count % kPollsBetweenYields == 0 && polls_in_vain_.load(std::memory_order_relaxed))
+    sched_yield();
   bool is_in_vain = true;
   if (const std::unique_lock lock{lock_, std::try_to_lock}; lock && attachment() != nullptr) {
     const Instant now = os::now();
@@ -278,7 +281,7 @@ void Engine::poll() {
     service_->take_over();
     is_in_vain = now - last_worked_ > kPatienceBeforeYield;
   }
-  if (is_in_vain && count % kPollsBetweenYields == 0) sched_yield();
+  polls_in_vain_.store(is_in_vain, std::memory_order_relaxed);
 }
 
 Progress Engine::step(Instant now, bool is_spinning, Acks acks) {

@@ -134,6 +134,7 @@ class Engine {
 
   std::atomic<std::uint32_t> polls_ = 0;  ///< Roughly: pollers race to count.
   std::atomic<bool> is_polling_ = false;
+  std::atomic<bool> polls_in_vain_ = false;
   std::uint32_t posts_ = 0;
   std::uint32_t posts_held_ = 0;
   Instant last_worked_;

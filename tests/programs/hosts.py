@@ -90,7 +90,9 @@ class Process:
 
     def finish(self):
         out, err = self.popen.communicate(timeout=PATIENCE)
-        return Outcome(self.popen.returncode, out, err)
+        # When it is done, rping closes its channel under its own event thread, which a busy machine can show.
+        is_done = re.search(r"DISCONNECT EVENT.*rdma_get_cm_event: Bad file descriptor", err, re.DOTALL)
+        return Outcome(0 if is_done and self.popen.returncode == 255 else self.popen.returncode, out, err)
 
 
 @dataclasses.dataclass

@@ -176,6 +176,20 @@ TEST(Death, AKilledProcessDisconnectsAndFreesItsPortThoughItsChildLivesOn) {
   victim->meet();
 }
 
+TEST(EveryLink, AServerThatHasJustBoundItsPortIsGivenAMomentToListen) {
+  for (const bool listens : {true, false}) {
+    Channel server;
+    Channel client;
+    rdma_cm_id* const bound = server.create();
+    need(error_of(rdma_bind_addr(bound, SocketAddress{"127.0.0.1"}.get())));
+    const std::uint16_t port = ntohs(rdma_get_src_port(bound));
+    need(error_of(rdma_connect(with_qp(client.route_to("127.0.0.1", port)), nullptr)));
+    EXPECT_FALSE(becomes_readable(client.handle->fd, 20ms));
+    if (listens) need(error_of(rdma_listen(bound, 0)));
+    listens ? server.expect(RDMA_CM_EVENT_CONNECT_REQUEST) : client.expect(RDMA_CM_EVENT_REJECTED);
+  }
+}
+
 TEST(EveryLink, AServerMayListenForItsSecondConnectionJustAfterItIsAskedFor) {
   Channel server;
   Channel client;
@@ -186,10 +200,10 @@ TEST(EveryLink, AServerMayListenForItsSecondConnectionJustAfterItIsAskedFor) {
   server.expect(RDMA_CM_EVENT_ESTABLISHED);
   server.destroy(server.listener);
 
-  rdma_cm_id* const next = server.create();
-  need(error_of(rdma_bind_addr(next, SocketAddress{"127.0.0.1", port}.get())));
   need(error_of(rdma_connect(with_qp(client.route_to("127.0.0.1", port)), nullptr)));
   EXPECT_FALSE(becomes_readable(client.handle->fd, 20ms));
+  rdma_cm_id* const next = server.create();
+  need(error_of(rdma_bind_addr(next, SocketAddress{"127.0.0.1", port}.get())));
   need(error_of(rdma_listen(next, 0)));
   server.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
 }

@@ -5,8 +5,7 @@
 namespace verbena::ucma {
 
 bool Identifier::expects_listener(Instant now) const {
-  constexpr Duration kPatience = 700ms;
-  return now - asked_at < kPatience &&
+  return now - asked_at < kPatienceForListener &&
          std::ranges::any_of(session.identifiers, [this](const auto& each) {
            return each.second.theirs && each.second.destination == destination;
          });

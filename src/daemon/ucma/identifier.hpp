@@ -48,6 +48,10 @@ struct Binding {
   cm::Way way() const { return {path, !port->is_local(path.destination)}; }
 };
 
+/// Some servers call for their client and only then listen. They win that race on a card, where the
+/// client takes milliseconds to make its queue pair.
+inline constexpr Duration kPatienceForListener = 700ms;
+
 /// An rdma_cm_id.
 struct Identifier {
   enum class State : std::uint8_t { idle, bound, resolved, routed, listening, connecting };
@@ -63,6 +67,7 @@ struct Identifier {
   cm::Endpoint source;
   cm::Endpoint destination;
   Binding device;
+  Instant bound_at;
   std::set<WirePorts::Lease> leases;
   std::uint32_t events_reported = 0;
 
@@ -86,8 +91,7 @@ struct Identifier {
 
   bool is_iwarp() const;
   /// Whether to ask again on hearing that nobody listens. A server that has one connection with us
-  /// may listen for the next only as we ask for it. It wins that race on a card, where it takes
-  /// milliseconds to make a queue pair.
+  /// may listen for the next only as we ask for it.
   bool expects_listener(Instant now) const;
   /// An IPv6 socket address also takes IPv4 unless it is told not to.
   bool takes_only_its_family() const { return is_one_family.value_or(source.address.is_ipv4()); }

@@ -1,5 +1,6 @@
 #include "daemon/ucma/port_table.hpp"
 
+#include "os/clock.hpp"
 #include "os/process.hpp"
 
 namespace verbena::ucma {
@@ -47,6 +48,7 @@ Result<> PortTable::claim(Identifier& id) {
   }
   VERBENA_CHECK(check(id, id.reuses_address));
   holders_[{id.port_space, port}].push_back(&id);
+  id.bound_at = os::now();
   return {};
 }
 
@@ -71,6 +73,14 @@ std::vector<Identifier*> PortTable::listeners(std::uint16_t port_space,
            !id->takes_only_its_family();
   });
   return willing;
+}
+
+bool PortTable::expects_listener(Instant now, std::uint16_t port_space, std::uint16_t port) const {
+  const auto found = holders_.find({port_space, port});
+  return found != holders_.end() && std::ranges::any_of(found->second, [now](const Identifier* id) {
+           return id->state == Identifier::State::bound &&
+                  now - id->bound_at < kPatienceForListener;
+         });
 }
 
 }  // namespace verbena::ucma

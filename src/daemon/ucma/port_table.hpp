@@ -16,6 +16,8 @@ class PortTable {
   /// The listeners that would take a connection to `destination`.
   std::vector<Identifier*> listeners(std::uint16_t port_space,
                                      const cm::Endpoint& destination) const;
+  /// Whether an id has only just been bound to the port, and so may be about to listen.
+  bool expects_listener(Instant now, std::uint16_t port_space, std::uint16_t port) const;
 
  private:
   using Key = std::pair<std::uint16_t, std::uint16_t>;

@@ -22,7 +22,7 @@ bool is_plausible(const cm::Proposal& proposal, const cm::Way& arrival) {
 }  // namespace
 
 Switchboard::Switchboard(EventLoop& loop, WirePorts& wire)
-    : calls{loop}, wire_{wire}, agent_{os::random_number()} {}
+    : calls{loop, ports}, wire_{wire}, agent_{os::random_number()} {}
 
 void Switchboard::destroy(Identifier& id) {
   Session& session = id.session;
@@ -115,8 +115,12 @@ void Switchboard::handle(const cm::Message& message) {
                           message.mad.kind() == wire::Mad::Kind::lookup_request;
   if (const auto proposal =
           is_request && !party.tap ? cm::read_request(message.mad) : std::nullopt) {
-    for (const Identifier* listener :
-         ports.listeners(proposal->port_space, proposal->destination)) {
+    const auto listeners = ports.listeners(proposal->port_space, proposal->destination);
+    // As if it were lost, so that it comes again.
+    if (listeners.empty() &&
+        ports.expects_listener(os::now(), proposal->port_space, proposal->destination.port))
+      return;
+    for (const Identifier* listener : listeners) {
       if (const auto device = find_receiver(listener->session.ports, message.way))
         party = {listener->session.tap, device->port->name};
     }

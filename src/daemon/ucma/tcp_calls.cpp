@@ -150,7 +150,9 @@ void TcpCalls::fail(Calls::iterator call, int error) {
     return;
   }
   if (call->second.state == Call::State::handed_over) return end(call, error);
-  if (error == ECONNREFUSED && id.expects_listener(os::now()))
+  if (error == ECONNREFUSED &&
+      (id.expects_listener(os::now()) ||
+       ports_.expects_listener(os::now(), id.port_space, id.destination.port)))
     return enter(call, Call::State::refused);
   const bool is_refused = error == ECONNREFUSED || error == ECONNRESET;
   const EventType type = is_refused        ? EventType::rejected

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "daemon/answer.hpp"
-#include "daemon/ucma/identifier.hpp"
+#include "daemon/ucma/port_table.hpp"
 #include "wire/mpa.hpp"
 
 namespace verbena::ucma {
@@ -10,7 +10,7 @@ namespace verbena::ucma {
 /// connection is agreed its process gets the socket, and the daemon only watches for its end.
 class TcpCalls {
  public:
-  explicit TcpCalls(EventLoop& loop) : loop_{loop} {}
+  TcpCalls(EventLoop& loop, const PortTable& ports) : loop_{loop}, ports_{ports} {}
 
   /// On each of the id's addresses on which it does not listen yet.
   Result<> listen(Identifier& id);
@@ -67,6 +67,7 @@ class TcpCalls {
   void fail(Calls::iterator call, int error);
 
   EventLoop& loop_;
+  const PortTable& ports_;
   Calls calls_;
   Instant next_deadline_ = kNever;  ///< It may be early.
 };
