@@ -3,7 +3,7 @@
 namespace verbena {
 namespace {
 
-constexpr Duration kLeastRoundTrip = 50us;
+constexpr Duration kLeastRoundTrip = 20us;
 constexpr Duration kGuessedRoundTrip = 200us;
 
 }  // namespace

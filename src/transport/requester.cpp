@@ -374,6 +374,7 @@ void Requester::describe(QpSnapshot::Requester& out) const {
 void Requester::recover_loss(Instant now, Counter cause) {
   if (std::exchange(is_recovering_, true)) return qp_.count(Counter::stale_responses);
   qp_.count(cause);
+  timer_.note_loss();
   carrier_->on_loss(now);
   go_back();
 }

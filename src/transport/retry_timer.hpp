@@ -22,7 +22,8 @@ class RetryTimer {
 
   /// Something is in flight where nothing was. A timeout that is running keeps running.
   void start(Instant now, Duration timeout) {
-    const Duration wait = std::max(kFirstProbe, 4 * round_trip_) * (1 << probes_);
+    const Duration least = wary_trips_ > 0 && probes_ == 0 ? kWaryProbe : kFirstProbe;
+    const Duration wait = std::max(least, 4 * round_trip_) * (1 << probes_);
     probe_at_ = now + std::min(wait, kLastProbe);
     if (timeout == Duration::zero()) return;
     timeout_at_ = timeout_at_ == kNever ? now + timeout : std::max(timeout_at_, now + kFirstProbe);
@@ -50,7 +51,11 @@ class RetryTimer {
     start(now, timeout);
   }
 
+  /// For a while, silence is likelier to be another loss than a peer that waits for a CPU.
+  void note_loss() { wary_trips_ = kWaryTrips; }
+
   void add_round_trip(Duration sample) {
+    wary_trips_ = std::max(wary_trips_ - 1, 0);
     late_answers_ = 0;
     round_trip_ += (sample - round_trip_) / 8;
   }
@@ -66,12 +71,15 @@ class RetryTimer {
   static constexpr Duration kFirstProbe = 2ms;
   static constexpr Duration kLastProbe = 1s;
   static constexpr int kMaxDoublings = 9;
+  static constexpr Duration kWaryProbe = 300us;
+  static constexpr int kWaryTrips = 256;
 
   Instant probe_at_ = kNever;
   Instant timeout_at_ = kNever;
   Duration round_trip_{};
   int probes_ = 0;
   int late_answers_ = 0;
+  int wary_trips_ = 0;
 };
 
 }  // namespace verbena

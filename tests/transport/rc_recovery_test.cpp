@@ -31,6 +31,23 @@ TEST(RcRecovery, ALostTailIsProbedForLongBeforeTheTimeoutAndCostsNoRetry) {
   EXPECT_EQ(net.a.qp.counters[Counter::tail_probes], 1);
 }
 
+TEST(RcRecovery, ALostTailIsProbedForSoonerWhileLossIsFresh) {
+  Pair net;
+  net.connect().drop_once(net.a, 0);
+  const auto write = [&](std::uint32_t size) {
+    net.a.post(IBV_WR_RDMA_WRITE, {0, size});
+    net.run(1ms);
+    return net.a.statuses();
+  };
+  ASSERT_EQ(write(2 * KiB), kOneSuccess);  // Repaired by a NAK.
+  net.drop_once(net.a, 0);
+  EXPECT_EQ(write(8), kOneSuccess);
+
+  for (int calm = 0; calm < 300; ++calm) ASSERT_EQ(write(8), kOneSuccess);
+  net.drop_once(net.a, 0);
+  EXPECT_TRUE(write(8).empty());
+}
+
 TEST(RcRecovery, ALostAckDeliversNothingTwice) {
   Pair net;
   net.connect().drop_once(net.b, 0);

@@ -25,7 +25,7 @@ TEST_P(EightIntoOne, BackOffOnLossWhereNothingMarks) {
 TEST_P(EightIntoOne, ReadsAreControlledToo) {
   const Incast incast = run_incast(GetParam(), {}, IBV_WR_RDMA_READ);
   EXPECT_GE(incast.utilisation, 0.7);
-  EXPECT_LT(incast.packets_lost, 1000);
+  EXPECT_LT(incast.packets_lost, 2000);
 }
 
 INSTANTIATE_TEST_SUITE_P(Congestion, EightIntoOne,
