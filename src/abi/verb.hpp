@@ -4,6 +4,7 @@
 
 #include <new>
 
+#include "abi/heap.hpp"
 #include "base/result.hpp"
 #include "os/process.hpp"
 
@@ -44,10 +45,11 @@ int status_verb(std::string_view verb, Body&& body) {
   return errno_verb(verb, body) == 0 ? 0 : -1;
 }
 
-/// For verbs that return NULL and set errno.
+/// For verbs that make an object, or else return NULL and set errno.
 template <class Body>
 auto pointer_verb(std::string_view verb, Body&& body) -> typename decltype(body())::value_type {
-  const auto result = run_verb([&] { return check_faults(verb).and_then(body); });
+  const auto result =
+      run_verb([&] { return check_faults(verb).and_then(check_heap).and_then(body); });
   if (result) return *result;
   report(verb, result.error());
   return nullptr;

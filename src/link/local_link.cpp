@@ -109,7 +109,9 @@ LocalLink::Inbound* LocalLink::open_inbound(Slot slot) {
   if (!ring) {
     endpoint_.mailbox->unmapped_rings.insert(slot);
     endpoint_.mailbox->active_rings.erase(slot);
-    origin_.listener.on_drop({}, Counter::dropped_no_peer, ring.error().reason);
+    origin_.listener.on_drop(
+        {}, Counter::dropped_no_peer,
+        text("packets from a local process are being dropped: {}", ring.error().reason));
     return nullptr;
   }
   endpoint_.mailbox->unmapped_rings.erase(slot);

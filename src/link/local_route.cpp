@@ -38,7 +38,9 @@ void LocalRoute::reconnect_if_changed() {
   if (std::exchange(asked_at_version_, version) == version) return;
   if (auto connected = connect(); !connected && connected.error().code != ENOENT) {
     asked_at_version_.reset();
-    origin_.listener.on_drop({}, Counter::dropped_send_error, connected.error().reason);
+    origin_.listener.on_drop(
+        {}, Counter::dropped_send_error,
+        text("packets for a local process are being dropped: {}", connected.error().reason));
   }
 }
 

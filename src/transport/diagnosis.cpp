@@ -77,7 +77,8 @@ std::string peers_trouble(const QpContext& qp, const Testimony& peer, Psn oldest
 
 std::string guesses(const QpContext& qp, const Testimony& peer) {
   std::string list = peer.kind == Kind::found
-                         ? "it is ready and agrees with this end, so packets are lost on the way"
+                         ? "it is ready and agrees with this end, so packets are lost on the way, "
+                           "or its process has had no CPU for that long"
                          : "check that it is still there, is in RTR or RTS, and agrees on "
                            "addresses, QP numbers and PSNs";
   if (qp.port.is_local(qp.attributes.path.destination)) return list;

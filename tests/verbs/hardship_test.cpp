@@ -147,6 +147,77 @@ TEST(Hardship, RunningOutOfMemoryFailsACallAndNothingElse) {
   std::ifstream{"/proc/self/statm"} >> pages;
   run_short_of(RLIMIT_AS, pages * static_cast<rlim_t>(getpagesize()), 1 << 19);
 }
+
+/// Leaves the calling thread not one byte of heap, and lets no thread's heap grow.
+class Famine {
+ public:
+  Famine() {
+    getrlimit(RLIMIT_DATA, &before_);
+    const rlimit none{1, before_.rlim_max};
+    setrlimit(RLIMIT_DATA, &none);
+    std::size_t taken = 0;
+    // Each small size has a cache of its own.
+    for (std::size_t size = 1 << 20; size >= sizeof(void*); size -= size > 2048 ? size / 2 : 8) {
+      while (void* const block = std::malloc(size)) {
+        *static_cast<void**>(block) = std::exchange(blocks_, block);
+        if ((taken += size) > 1UL << 31) throw std::runtime_error{"RLIMIT_DATA is not enforced"};
+      }
+    }
+  }
+  Famine(const Famine&) = delete;
+  Famine& operator=(const Famine&) = delete;
+  ~Famine() {
+    while (blocks_ != nullptr) std::free(std::exchange(blocks_, *static_cast<void**>(blocks_)));
+    setrlimit(RLIMIT_DATA, &before_);
+  }
+
+ private:
+  rlimit before_{};
+  void* blocks_ = nullptr;
+};
+
+/// Unlike Side::run, takes nothing from the heap.
+ibv_wc_status write_with_key(const Side& side, std::uint32_t rkey) {
+  ibv_qp_ex* const qp = ibv_qp_to_qp_ex(side.qp);
+  const ibv_sge buffer = side.sge({0, kPart});
+  ibv_wr_start(qp);
+  qp->wr_flags = IBV_SEND_SIGNALED;
+  ibv_wr_rdma_write(qp, rkey, side.peer.buffer);
+  ibv_wr_set_sge_list(qp, 1, &buffer);
+  need(ibv_wr_complete(qp));
+  return side.await().status;
+}
+
+void work_with_no_heap(const Line& line) {
+  Side side;
+  side.make_qp([](ibv_qp_init_attr_ex& recipe) {
+    recipe.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    recipe.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE;
+  });
+  fill(side.bytes({0, kPart}), 1);
+  const Address peer = line.exchange(side.address());
+  std::optional<Famine> famine{std::in_place};
+
+  side.connect(peer);
+  line.meet();
+  EXPECT_EQ(write_with_key(side, peer.rkey), IBV_WC_SUCCESS);
+  EXPECT_EQ(write_with_key(side, ~peer.rkey), IBV_WC_REM_ACCESS_ERR);
+  // So many refusals would use up a reserve that was not used again.
+  for (int i = 0; i < 12'000; ++i) ASSERT_EQ(error_of(ibv_alloc_pd(side.context)), ENOMEM);
+  EXPECT_EQ(ibv_destroy_qp(side.qp), 0);
+
+  famine.reset();
+  EXPECT_EQ(error_of(ibv_alloc_pd(side.context)), 0);
+  line.meet();
+}
+
+TEST(Hardship, WithNoHeapLeftOnlyNewObjectsFail) {
+  const Child starved{work_with_no_heap};
+  Side side;
+  starved->connect(side);
+  starved->meet();
+  EXPECT_TRUE(is_filled(side.bytes({0, kPart}), 1));
+}
 #endif
 
 }  // namespace

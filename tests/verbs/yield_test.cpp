@@ -7,7 +7,7 @@
 namespace verbs_test {
 namespace {
 
-thread_local std::function<void()> at_next_yield;
+thread_local const std::function<void()>* at_next_yield = nullptr;
 
 void send_when_told(const Line& line) {
   Side side;
@@ -25,13 +25,14 @@ TEST(Yield, APollFindsWhatCameWhileItWasAway) {
   const Child sender{send_when_told};
   Side side;
   sender->connect(side);
+  const std::function<void()> have_one_sent = [&] { sender->exchange(true), sender->meet(); };
   int missed = 0;
   for (int message = 0; message < kMessages; ++message) {
     need(side.post_receive({}));
-    at_next_yield = [&] { sender->exchange(true), sender->meet(); };
+    at_next_yield = &have_one_sent;
     ibv_wc completion{};
     int found = 0;
-    for (int polls = 0; at_next_yield && polls < 100'000'000; ++polls)
+    for (int polls = 0; at_next_yield != nullptr && polls < 100'000'000; ++polls)
       found = ibv_poll_cq(side.cq, 1, &completion);
     if (found == 0) side.await(), ++missed;
   }
@@ -43,6 +44,6 @@ TEST(Yield, APollFindsWhatCameWhileItWasAway) {
 }  // namespace verbs_test
 
 extern "C" int sched_yield() noexcept {
-  if (const auto action = std::exchange(verbs_test::at_next_yield, nullptr)) action();
+  if (const auto* const action = std::exchange(verbs_test::at_next_yield, nullptr)) (*action)();
   return static_cast<int>(syscall(SYS_sched_yield));
 }
