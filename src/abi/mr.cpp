@@ -50,6 +50,7 @@ class Mw final : public Resource, public ibv_mw {
 
   Result<> retire(bool /*is_forced*/) override {
     const Engine::Hold hold{engine()};
+    engine().catch_up();
     engine().memory().keys.remove(first_key_);
     return {};
   }
@@ -155,6 +156,7 @@ Mr::Mr(Pd& domain, const Region& region, void* address, bool is_host_memory)
 
 Result<> Mr::retire(bool is_forced) {
   const Engine::Hold hold{engine()};
+  engine().catch_up();
   if (!is_forced) VERBENA_CHECK(engine().memory().keys.check_unbound(key_));
   if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_deregister(key_);
   engine().memory().keys.remove(key_);
@@ -170,6 +172,7 @@ Result<> Mr::reregister(unsigned changes, ibv_pd* new_pd, void* address, std::si
   VERBENA_CHECK(not_null(domain));
 
   const Engine::Hold hold{engine()};
+  engine().catch_up();
   KeyTable& keys = engine().memory().keys;
   VERBENA_CHECK(keys.check_unbound(key_));
   const Region& before = keys.region(key_);

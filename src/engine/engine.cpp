@@ -232,13 +232,17 @@ void Engine::prepare_for(ibv_qp_state next, QueuePair& qp) {
   if (attachment_->streams() != nullptr && (stops || next == IBV_QPS_SQD))
     attachment_->streams()->end_silence(qp);
   if (!stops || !qp.can_receive()) return;
-  step(os::now(), false, Acks::send);
+  catch_up();
   if (qp.receiver() != nullptr && qp.receiver()->owes() != Receiver::Owes::nothing)
     send_owed_responses();
   linger(std::array{&qp});
 }
 
 // Progress
+
+void Engine::catch_up() {
+  if (attachment() != nullptr) step(os::now(), false, Acks::send);
+}
 
 void Engine::transmit(QueuePair& qp) {
   if (attachment() == nullptr || !attachment_->dispatcher().has(qp)) [[unlikely]]

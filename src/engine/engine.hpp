@@ -83,6 +83,8 @@ class Engine {
   }
   /// Counts on the first port, for what belongs to none.
   void count(Counter counter, std::uint64_t amount = 1);
+  /// Takes in what has come, as a card would have by now. Call it before a key is taken away.
+  void catch_up();
   /// Sends what has been posted.
   void transmit(QueuePair& qp);
   /// The same, but a small request deep in a busy program's queue may wait for its next poll.

@@ -41,7 +41,7 @@ void Engine::run_errands(control::Board& board) {
 
 void Engine::lose_fabric() {
   const Hold hold{*this};
-  step(os::now(), false, Dispatcher::Acks::send);  // A peer's last message may have come first.
+  catch_up();  // A peer's last message may have come first.
   is_lost_ = true;
   notices_.explain(
       "the daemon has gone, or the program closed our descriptors, so the device has failed "

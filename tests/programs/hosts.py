@@ -192,6 +192,14 @@ def run_cm_pair(ends, server, client):
     return run_pair(ends, server, client, Process.is_at_rest)
 
 
+def run_cm_pair_quietly(ends, server, client):
+    """The same, for programs that should give Verbena nothing to explain."""
+    lines = [line for outcome in run_cm_pair(ends, server, client) for line in outcome.explanations]
+    # An rsocket deregisters its memory before it destroys its QP, and the peer's last credits can come between.
+    is_rsockets_race = server.startswith("rstream") and any(re.search("rkey .* was deregistered", x) for x in lines)
+    assert lines == [] or is_rsockets_race
+
+
 def rping(count, size=64):
     """The command lines of a server and a client that check every byte, for run_cm_pair."""
     flags = f"-p {{port}} -V -C {count} -S {size}"

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from hosts import Host, Process, counter_of, linked_namespaces, need_root, pinging, rping, run_cm_pair, wait_until
+from hosts import (Host, Process, counter_of, linked_namespaces, need_root, pinging, rping, run_cm_pair,
+                   run_cm_pair_quietly, wait_until)
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,8 +27,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ("ib_read_lat -R -F -n 200 -p {port}", "ib_read_lat -R -F -n 200 -p {port} {address}"),
 ], ids=lambda line: line.split(" -p")[0])
 def test_runs(ends, server, client):
-    for outcome in run_cm_pair(ends, server, client):
-        assert outcome.explanations == []
+    run_cm_pair_quietly(ends, server, client)
 
 
 def test_rping_runs_over_ipv6_and_as_nobody(ends):

@@ -1,7 +1,7 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
-#include "verbs/side.hpp"
+#include "verbs/process.hpp"
 
 namespace verbs_test {
 namespace {
@@ -88,6 +88,24 @@ TEST(Regions, AKeyWorksAtItsIovaInItsDomainUntilDeregistered) {
   need(ibv_dereg_mr(region));
   need(ibv_reg_mr_iova(pair.b.pd, pair.b.buffer.data(), 4096, 0x7000, kAllAccess));
   EXPECT_EQ(try_remote(pair, IBV_WR_RDMA_WRITE, key, 0x7000), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST(Regions, AWriteThatHasArrivedLandsBeforeItsKeyGoes) {
+  if (is_on_wire()) GTEST_SKIP() << "a datagram that has been sent may not have arrived";
+  Pair pair;
+  pair.connect();
+  for (int round = 0; round < 40; ++round) {
+    fill(pair.a.bytes({0, 8}), static_cast<std::uint64_t>(round));
+    ibv_mr* const region = need(ibv_reg_mr(pair.b.pd, pair.b.buffer.data(), 8, kAllAccess));
+    pair.a.peer.rkey = region->rkey;
+    need(pair.a.post(IBV_WR_RDMA_WRITE, {0, 8}));
+    if (round % 2 == 0)
+      need(ibv_rereg_mr(region, IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0,
+                        IBV_ACCESS_LOCAL_WRITE));
+    need(ibv_dereg_mr(region));
+    ASSERT_TRUE(pair.same_bytes({0, 8}));
+    ASSERT_EQ(pair.a.await().status, IBV_WC_SUCCESS);
+  }
 }
 
 TEST(Regions, ReregistrationChangesWhatIsAskedOrNothing) {
