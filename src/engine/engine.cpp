@@ -26,6 +26,9 @@ constexpr Duration kPatienceForLock = 500ms;
 
 class KernelPager final : public Pager {
   bool read(const std::uint8_t* from, MutableBytes to) override { return os::try_read(from, to); }
+  bool read_again(const std::uint8_t* from, MutableBytes to) override {
+    return os::read_if_mapped(from, to);
+  }
   bool write(Bytes from, std::uint8_t* to) override { return os::try_write(from, to); }
   bool is_writable(std::uint64_t* word) override { return os::is_writable(word); }
 };

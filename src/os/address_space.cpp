@@ -120,6 +120,15 @@ bool try_read(const std::uint8_t* from, MutableBytes to) {
   return process_vm_readv(gettid(), &safe, 1, &unsure, 1, 0) == std::ssize(to);
 }
 
+bool read_if_mapped(const std::uint8_t* from, MutableBytes to) {
+  errno = EFAULT;  // A short read does not set it.
+  if (try_read(from, to)) return true;
+  if (errno == EFAULT || !check_mapped(reinterpret_cast<std::uintptr_t>(from), to.size(), false))
+    return false;
+  std::memcpy(to.data(), from, to.size());
+  return true;
+}
+
 bool try_write(Bytes from, std::uint8_t* to) {
   // The kernel copies pieces in order, so a short last piece keeps the last bytes last.
   const std::size_t body = from.size() - std::min(from.size(), sizeof(std::uint64_t));

@@ -22,4 +22,7 @@ bool try_read(const std::uint8_t* from, MutableBytes to);
 bool try_write(Bytes from, std::uint8_t* to);
 bool is_writable(std::uint64_t* word);
 
+/// try_read() or, where a seccomp filter refuses that, a check and then a copy.
+bool read_if_mapped(const std::uint8_t* from, MutableBytes to);
+
 }  // namespace verbena::os

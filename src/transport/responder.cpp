@@ -269,15 +269,17 @@ void Responder::make_answer(Answer& answer, const Carrier& carrier, wire::OutPac
   out.header.msn = answer.msn;
   out.header.original = answer.original;
 
-  auto found = qp_.memory.gather({&answer.source, 1}, answer.sent, size,
-                                 {answer.domain, qp_.number, IBV_ACCESS_REMOTE_READ}, out.payload);
-  if (!found && answer.is_fresh) {
-    return make_fatal_nak(psn, access_denied(found.error()).value(), out);
+  const Accessor peer{answer.domain, qp_.number, IBV_ACCESS_REMOTE_READ};
+  if (answer.is_fresh) {
+    auto found = qp_.memory.gather({&answer.source, 1}, answer.sent, size, peer, out.payload);
+    if (!found) return make_fatal_nak(psn, access_denied(found.error()).value(), out);
+  } else if (!qp_.memory.gather_again(answer.source, answer.sent, size, peer, out.payload)) {
+    // A duplicate may come after its memory has rightly gone. Only the peer knows if it cares.
+    make_acknowledgement(psn, Syndrome::nak(Nak::remote_access), out);
+    return set_pending(answer, false);
   }
-  // A stray duplicate may come after its region has rightly gone. Only the peer knows if it cares.
-  if (!found) make_acknowledgement(psn, Syndrome::nak(Nak::remote_access), out);
   answer.sent += size;
-  if (last || !found) set_pending(answer, false);
+  if (last) set_pending(answer, false);
 }
 
 void Responder::make_acknowledgement(Psn psn, Syndrome syndrome, wire::OutPacket& out) {

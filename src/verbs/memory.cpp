@@ -77,6 +77,18 @@ Result<> Memory::gather(Sges message, std::uint32_t offset, std::uint32_t size,
                          });
 }
 
+bool Memory::gather_again(const ibv_sge& source, std::uint32_t offset, std::uint32_t size,
+                          const Accessor& accessor, Gather& out) {
+  if (size == 0) return true;
+  const auto extent = keys.translate(source, accessor);
+  if (!extent) return false;
+  if (extent->backing == Backing::null)
+    return gather({&source, 1}, offset, size, accessor, out).has_value();
+  const MutableBytes copy = bounce_.slice(0, size);
+  out.append(copy);
+  return pager_.read_again(extent->data + offset, copy);
+}
+
 Result<> Memory::scatter(Sges message, std::uint32_t offset, Bytes bytes,
                          const Accessor& accessor) {
   return for_each_extent(message, offset, static_cast<std::uint32_t>(bytes.size()), accessor,

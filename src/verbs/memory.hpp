@@ -15,6 +15,8 @@ class Pager {
  public:
   virtual ~Pager() = default;
   virtual bool read(const std::uint8_t* from, MutableBytes to) = 0;
+  /// Like read(), but it must work for mapped memory wherever the process runs.
+  virtual bool read_again(const std::uint8_t* from, MutableBytes to) = 0;
   virtual bool write(Bytes from, std::uint8_t* to) = 0;
   virtual bool is_writable(std::uint64_t* word) = 0;
 };
@@ -28,6 +30,11 @@ class Memory {
   /// Finds `size` bytes of a message, from `offset` on. They stay valid until the next call.
   Result<> gather(Sges message, std::uint32_t offset, std::uint32_t size, const Accessor& accessor,
                   Gather& out);
+
+  /// The same for bytes that were sent before. A program may have freed those since, and kept
+  /// their region for later, as registration caches do. That is no mistake, and must not crash it.
+  bool gather_again(const ibv_sge& source, std::uint32_t offset, std::uint32_t size,
+                    const Accessor& accessor, Gather& out);
 
   /// Stores part of a message. Its last bytes become visible last, since programs poll on them.
   Result<> scatter(Sges message, std::uint32_t offset, Bytes bytes, const Accessor& accessor);

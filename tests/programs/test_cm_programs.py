@@ -98,6 +98,14 @@ def test_the_mpi_example_runs_through_verbena(isolated, options):
     assert (counters["wire_packets_sent"] == counters["packets_sent"]) == bool(options)
 
 
+def test_a_late_duplicate_of_a_read_does_not_crash_a_rank_that_has_freed_the_memory(isolated):
+    """UCX keeps a region registered after the program has freed it."""
+    command = [*isolated.prefix, EXAMPLES / "mpi/two-namespaces", "--fault", "delay=20ms,opcode=read,chance=30%"]
+    with Process(command, env={**os.environ, "VERBENA": Host.verbena}) as job:
+        outcome = job.finish().check()
+    assert "every word is right" in outcome.out and outcome.counters["duplicate_requests"] > 0
+
+
 def test_fabrics_use_the_same_port_side_by_side(host):
     other = Host()
     with host.start("rping", "-s", "-C", "1") as waiting:

@@ -49,6 +49,12 @@ def test_checked_transfers_work_under(isolated, confinement, link):
     assert [outcome.counters["receives_completed"] for outcome in outcomes] == [2 * 50] * 2
 
 
+def test_a_read_is_answered_again_under_seccomp(isolated):
+    options = ["--fault", "drop,opcode=read-response,nth=3"]
+    confined = dataclasses.replace(isolated, prefix=isolated.prefix + CONFINEMENTS["seccomp"], options=options)
+    assert any(outcome.counters["duplicate_requests"] > 0 for outcome in run_cm_pair((confined, confined), *RPING))
+
+
 def test_bulk_transfers_fit_small_socket_buffers(isolated):
     confined = dataclasses.replace(isolated, prefix=isolated.prefix + CONFINEMENTS["small socket buffers"])
     assert "which slows the wire" in confined.ask("doctor").check().out

@@ -63,6 +63,10 @@ class Host final : Router, Pager {
 
   Route& route(const Port& from, const Envelope& envelope, Qpn destination) override;
   bool read(const std::uint8_t* /*from*/, MutableBytes /*to*/) override { return false; }
+  bool read_again(const std::uint8_t* from, MutableBytes to) override {
+    std::memcpy(to.data(), from, to.size());
+    return true;
+  }
   bool write(Bytes /*from*/, std::uint8_t* /*to*/) override { return false; }
   bool is_writable(std::uint64_t* /*word*/) override { return false; }
 
