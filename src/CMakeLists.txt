@@ -6,8 +6,9 @@ if(NOT VERBENA_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 # One library for each folder. What a folder may use is what it links.
-function(add_layer name)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+function(add_layer folder)
+  cmake_path(GET folder FILENAME name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   add_library(verbena_${name} STATIC ${sources})
   list(TRANSFORM ARGN PREPEND verbena_)
   target_link_libraries(verbena_${name} PUBLIC ${ARGN})
@@ -17,20 +18,20 @@ function(add_layer name)
 endfunction()
 
 add_layer(base)
-add_layer(wire base)
-add_layer(verbs base)
-add_layer(transport wire verbs)
-add_layer(cm wire)
+add_layer(protocol/wire base)
+add_layer(protocol/verbs base)
+add_layer(protocol/transport wire verbs)
+add_layer(protocol/cm wire)
 add_layer(os base)
-add_layer(link wire os)
-add_layer(faults wire verbs)
-add_layer(capture faults link)
-add_layer(strict wire verbs os)
-add_layer(config faults os)
-add_layer(control config capture)
-add_layer(engine transport strict control)
-add_layer(daemon cm control)
-add_layer(trace wire os)
+add_layer(adapter/link wire os)
+add_layer(lab/faults wire verbs)
+add_layer(lab/capture faults link)
+add_layer(lab/strict wire verbs os)
+add_layer(fabric/config faults os)
+add_layer(fabric/control config capture)
+add_layer(adapter/device transport strict control)
+add_layer(fabric/daemon cm control)
+add_layer(lab/trace wire os)
 
 target_include_directories(verbena_base PUBLIC .)
 target_compile_definitions(verbena_base PUBLIC VERBENA_VERSION="${PROJECT_VERSION}")
@@ -40,16 +41,16 @@ target_precompile_headers(verbena_base PRIVATE <algorithm> <atomic> <chrono> <de
 target_link_libraries(verbena_wire PRIVATE ${LIBDEFLATE})
 target_link_libraries(verbena_trace PRIVATE ${LIBPCAP})
 
-file(GLOB_RECURSE abi_sources CONFIGURE_DEPENDS abi/*.cpp abi/*.S)
-add_library(verbena_library SHARED ${abi_sources})
+file(GLOB_RECURSE front_sources CONFIGURE_DEPENDS front/*.cpp front/*.S)
+add_library(verbena_library SHARED ${front_sources})
 set_target_properties(verbena_library PROPERTIES OUTPUT_NAME verbena DEFINE_SYMBOL ""
-                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map)
-target_link_libraries(verbena_library PRIVATE verbena_engine)
+                      LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/front/exports.map)
+target_link_libraries(verbena_library PRIVATE verbena_device)
 target_precompile_headers(verbena_library REUSE_FROM verbena_base)
 # The host may want another libstdc++, so ours is linked in and hidden. libgcc stays shared, or
 # cancelling a thread inside the library would abort.
 target_link_options(verbena_library PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/exports.map
+                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/front/exports.map
                     LINKER:--gc-sections,-z,nodelete,-z,defs)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

@@ -7,7 +7,7 @@
 #include <cstdio>
 
 #include "cli/demo_endpoint.hpp"
-#include "config/installation.hpp"
+#include "fabric/config/installation.hpp"
 #include "os/clock.hpp"
 
 namespace verbena {

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <sys/socket.h>
 
-#include "verbs/names.hpp"
+#include "protocol/verbs/names.hpp"
 
 #undef ibv_reg_mr
 

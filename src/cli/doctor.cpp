@@ -8,9 +8,9 @@
 #include <filesystem>
 #include <thread>
 
-#include "config/installation.hpp"
-#include "config/ports.hpp"
-#include "control/client.hpp"
+#include "fabric/config/installation.hpp"
+#include "fabric/config/ports.hpp"
+#include "fabric/control/client.hpp"
 #include "os/address_space.hpp"
 
 namespace verbena {

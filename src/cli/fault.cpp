@@ -1,6 +1,6 @@
 #include "cli/fault.hpp"
 
-#include "control/errands.hpp"
+#include "fabric/control/errands.hpp"
 
 namespace verbena {
 

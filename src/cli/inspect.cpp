@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "cli/survey.hpp"
+#include "lab/trace/printable.hpp"
 #include "os/clock.hpp"
-#include "trace/printable.hpp"
 
 namespace verbena {
 namespace {

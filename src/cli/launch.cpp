@@ -6,12 +6,12 @@
 #include <cstdlib>
 #include <thread>
 
-#include "capture/file.hpp"
 #include "cli/program.hpp"
 #include "cli/traffic.hpp"
-#include "config/installation.hpp"
-#include "config/ports.hpp"
-#include "control/client.hpp"
+#include "fabric/config/installation.hpp"
+#include "fabric/config/ports.hpp"
+#include "fabric/control/client.hpp"
+#include "lab/capture/file.hpp"
 #include "os/clock.hpp"
 #include "os/process.hpp"
 #include "os/unix_socket.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "config/settings.hpp"
+#include "fabric/config/settings.hpp"
 
 namespace verbena {
 

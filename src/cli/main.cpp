@@ -6,9 +6,9 @@
 #include "cli/inspect.hpp"
 #include "cli/launch.hpp"
 #include "cli/trace_command.hpp"
-#include "daemon/start.hpp"
+#include "fabric/daemon/start.hpp"
 #include "os/process.hpp"
-#include "verbs/identity.hpp"
+#include "protocol/verbs/identity.hpp"
 
 namespace verbena {
 namespace {

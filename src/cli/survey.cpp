@@ -1,9 +1,9 @@
 #include "cli/survey.hpp"
 
-#include "control/client.hpp"
-#include "control/errands.hpp"
-#include "control/tally.hpp"
-#include "verbs/names.hpp"
+#include "fabric/control/client.hpp"
+#include "fabric/control/errands.hpp"
+#include "fabric/control/tally.hpp"
+#include "protocol/verbs/names.hpp"
 
 namespace verbena {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "trace/trace.hpp"
+#include "lab/trace/trace.hpp"
 
 namespace verbena {
 

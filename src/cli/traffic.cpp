@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "control/tally.hpp"
+#include "fabric/control/tally.hpp"
 #include "os/process.hpp"
 
 namespace verbena {

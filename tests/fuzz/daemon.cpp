@@ -1,14 +1,14 @@
 // What a process says to the daemon: requests on its socket, and the commands of librdmacm.
 
-#include "daemon/daemon.hpp"
+#include "fabric/daemon/daemon.hpp"
 
 #include <net/if.h>
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 
-#include "config/ports.hpp"
-#include "daemon/ucma/commands.hpp"
+#include "fabric/config/ports.hpp"
+#include "fabric/daemon/ucma/commands.hpp"
 #include "fuzz/messages.hpp"
 #include "os/unix_socket.hpp"
 

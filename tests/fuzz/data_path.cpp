@@ -1,10 +1,10 @@
 // What a peer sends to live queue pairs: as RoCE packets, through a ring, and as an iWARP stream.
 
+#include "adapter/link/ring.hpp"
 #include "fuzz/targets.hpp"
-#include "link/ring.hpp"
+#include "protocol/wire/icrc.hpp"
+#include "protocol/wire/network_header.hpp"
 #include "simulator/pipe.hpp"
-#include "wire/icrc.hpp"
-#include "wire/network_header.hpp"
 
 namespace verbena::fuzz {
 namespace {

@@ -1,6 +1,6 @@
 #include "fuzz/messages.hpp"
 
-#include "cm/agent.hpp"
+#include "protocol/cm/agent.hpp"
 
 namespace verbena::fuzz {
 namespace {

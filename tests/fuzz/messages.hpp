@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cm/connection.hpp"
-#include "cm/terms.hpp"
 #include "fuzz/targets.hpp"
+#include "protocol/cm/connection.hpp"
+#include "protocol/cm/terms.hpp"
 
 namespace verbena::fuzz {
 

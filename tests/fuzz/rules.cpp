@@ -1,6 +1,6 @@
-#include "config/settings.hpp"
-#include "faults/injector.hpp"
+#include "fabric/config/settings.hpp"
 #include "fuzz/targets.hpp"
+#include "lab/faults/injector.hpp"
 
 namespace verbena::fuzz {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <random>
 
-#include "engine/dispatcher.hpp"
+#include "adapter/device/dispatcher.hpp"
 
 /// The real transport and dispatcher, in virtual time, over a link that misbehaves as a seed says.
 namespace verbena::sim {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "protocol/transport/iwarp/stream.hpp"
 #include "simulator/endpoint.hpp"
-#include "transport/iwarp/stream.hpp"
 
 namespace verbena::sim {
 

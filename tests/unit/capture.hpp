@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
-#include "wire/icrc.hpp"
-#include "wire/network_header.hpp"
+#include "protocol/wire/icrc.hpp"
+#include "protocol/wire/network_header.hpp"
 
 namespace verbena {
 

@@ -2,10 +2,10 @@
 
 #include <random>
 
-#include "cm/agent.hpp"
-#include "cm/terms.hpp"
+#include "protocol/cm/agent.hpp"
+#include "protocol/cm/terms.hpp"
+#include "protocol/wire/packet.hpp"
 #include "unit/capture.hpp"
-#include "wire/packet.hpp"
 
 namespace verbena::cm {
 namespace {

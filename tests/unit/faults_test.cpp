@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "faults/tap.hpp"
+#include "lab/faults/tap.hpp"
 
 namespace verbena::faults {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "os/address_space.hpp"
 #include "os/descriptor.hpp"
-#include "verbs/key_table.hpp"
+#include "protocol/verbs/key_table.hpp"
 
 namespace verbena {
 namespace {

@@ -1,4 +1,4 @@
-#include "link/ring.hpp"
+#include "adapter/link/ring.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "config/ports.hpp"
+#include "fabric/config/ports.hpp"
 
 namespace verbena {
 namespace {

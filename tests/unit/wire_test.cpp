@@ -4,12 +4,12 @@
 #include <random>
 #include <set>
 
+#include "protocol/wire/crc32.hpp"
+#include "protocol/wire/crc32c.hpp"
+#include "protocol/wire/mpa.hpp"
+#include "protocol/wire/packet.hpp"
+#include "protocol/wire/rdmap.hpp"
 #include "unit/capture.hpp"
-#include "wire/crc32.hpp"
-#include "wire/crc32c.hpp"
-#include "wire/mpa.hpp"
-#include "wire/packet.hpp"
-#include "wire/rdmap.hpp"
 
 namespace verbena::wire {
 namespace {

@@ -1,6 +1,6 @@
 // What a party polls, and what the model requires of it.
 
-#include "verbs/names.hpp"
+#include "protocol/verbs/names.hpp"
 #include "walk/party.hpp"
 
 namespace verbena::sim {

@@ -1,6 +1,6 @@
 #include "walk/conversation.hpp"
 
-#include "verbs/names.hpp"
+#include "protocol/verbs/names.hpp"
 
 namespace verbena::sim {
 namespace {

@@ -3,8 +3,8 @@
 #include <deque>
 #include <set>
 
+#include "protocol/wire/network_header.hpp"
 #include "walk/cell.hpp"
-#include "wire/network_header.hpp"
 
 namespace verbena::sim {
 

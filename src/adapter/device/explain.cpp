@@ -1,0 +1,43 @@
+#include "adapter/device/explain.hpp"
+
+#include <atomic>
+
+#include "fabric/config/settings.hpp"
+#include "os/clock.hpp"
+#include "os/process.hpp"
+
+namespace verbena {
+namespace {
+
+constexpr int kBurst = 100;
+constexpr Duration kSpacing = 200ms;
+
+/// A leaky bucket: each line books kSpacing of the future, and only so much can be booked.
+bool may_print() {
+  static std::atomic<Instant> booked_until;
+  const Instant now = os::now();
+  Instant booked = booked_until;
+  do {
+    if (booked > now + kBurst * kSpacing) return false;
+  } while (!booked_until.compare_exchange_weak(booked, std::max(booked, now) + kSpacing));
+  return true;
+}
+
+}  // namespace
+
+void explain(std::string_view line) {
+  static const bool is_quiet =
+      Settings::from_variables(Settings::environment()).value_or(Settings{}).quiet;
+  static std::atomic<std::uint64_t> withheld;
+  if (is_quiet) return;
+  if (!may_print()) {
+    ++withheld;
+    return;
+  }
+  const std::uint64_t skipped = withheld.exchange(0);
+  os::print_error_line(
+      text("verbena: {}{}", line,
+           skipped == 0 ? "" : text(" ({} left out before this one)", counted(skipped, "line"))));
+}
+
+}  // namespace verbena

@@ -1,0 +1,82 @@
+#include "adapter/link/udp_receiver.hpp"
+
+#include <netinet/udp.h>
+
+#include "protocol/wire/icrc.hpp"
+#include "protocol/wire/network_header.hpp"
+
+namespace verbena {
+namespace {
+
+/// Fills in what the IP header said, and returns the size of each datagram if GRO has merged some.
+std::optional<std::size_t> read_controls(msghdr& message, Envelope& envelope) {
+  std::optional<std::size_t> datagram_size;
+  for (cmsghdr* control = CMSG_FIRSTHDR(&message); control != nullptr;
+       control = CMSG_NXTHDR(&message, control)) {
+    int value = *CMSG_DATA(control);  // IP_TOS alone is a byte.
+    if (control->cmsg_len >= CMSG_LEN(sizeof value))
+      std::memcpy(&value, CMSG_DATA(control), sizeof value);
+    if (control->cmsg_level == SOL_UDP) {
+      datagram_size = value;
+    } else if (control->cmsg_type == IP_TOS || control->cmsg_type == IPV6_TCLASS) {
+      envelope.traffic_class = static_cast<std::uint8_t>(value);
+    } else if (control->cmsg_type == os::kReceiveFlowLabel) {
+      envelope.flow_label = ntohl(static_cast<std::uint32_t>(value)) & wire::kFlowLabelMask;
+    } else {
+      envelope.hop_limit = static_cast<std::uint8_t>(value);
+    }
+  }
+  return datagram_size;
+}
+
+}  // namespace
+
+UdpReceiver::UdpReceiver(LinkListener& listener) : listener_{listener} {
+  for (std::size_t index = 0; index < kBatch; ++index) prepare(index);
+}
+
+void UdpReceiver::prepare(std::size_t index) {
+  Arrival& arrival = arrivals_[index];
+  arrival.data = {&buffer_[index * kMessageBytes], kMessageBytes};
+  messages_[index].msg_hdr = {.msg_name = arrival.source.get(),
+                              .msg_namelen = os::SocketAddress::kCapacity,
+                              .msg_iov = &arrival.data,
+                              .msg_iovlen = 1,
+                              .msg_control = arrival.controls.data(),
+                              .msg_controllen = arrival.controls.size()};
+}
+
+void UdpReceiver::receive(const UdpInlet& inlet) {
+  // A batch ends with a read that finds nothing, which a lone packet should not have to wait for.
+  const std::size_t most = had_packets_ ? kBatch : 1;
+  const long count =
+      syscall(SYS_recvmmsg, inlet.socket.get(), messages_.data(), most, MSG_DONTWAIT, nullptr);
+  had_packets_ = count > 0;
+  for (std::size_t index = 0; std::cmp_less(index, count); ++index) {
+    deliver(inlet, index);
+    prepare(index);
+  }
+}
+
+void UdpReceiver::deliver(const UdpInlet& inlet, std::size_t index) {
+  const os::SocketAddress& source = arrivals_[index].source;
+  const wire::Flow flow{source.gid(), inlet.address, source.port()};
+  Envelope envelope{.source = flow.source, .destination = inlet.destination};
+  Bytes rest = buffer_.slice(index * kMessageBytes, messages_[index].msg_len);
+  const std::size_t each = read_controls(messages_[index].msg_hdr, envelope).value_or(rest.size());
+
+  wire::Packet packet{.envelope = &envelope};
+  do {
+    const Bytes datagram = rest.first(std::min(std::max<std::size_t>(each, 1), rest.size()));
+    rest = rest.subspan(datagram.size());
+    if (!wire::is_intact(flow, datagram)) {
+      listener_.on_drop(inlet.address, Counter::dropped_bad_icrc, {});
+    } else if (!wire::parse(datagram.first(datagram.size() - wire::kIcrcSize), packet)) {
+      listener_.on_drop(inlet.address, Counter::dropped_malformed, {});
+    } else {
+      listener_.on_packet(packet);
+    }
+  } while (!rest.empty());
+}
+
+}  // namespace verbena

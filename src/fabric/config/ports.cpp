@@ -1,0 +1,225 @@
+#include "fabric/config/ports.hpp"
+
+#include <algorithm>
+
+#include "os/network.hpp"
+#include "protocol/verbs/limits.hpp"
+#include "protocol/wire/network_header.hpp"
+#include "protocol/wire/opcode.hpp"
+
+namespace verbena {
+namespace {
+
+using os::Interface;
+using Interfaces = std::vector<Interface>;
+
+constexpr std::uint64_t kLinkLocalPrefix = 0xFE80'0000'0000'0000;
+
+ibv_mtu largest_mtu_within(unsigned link_mtu) {
+  constexpr unsigned kOverhead =
+      wire::kGrhSize + wire::kUdpHeaderSize + wire::kMaxHeaderSize + wire::kIcrcSize;
+  int mtu = IBV_MTU_4096;
+  while (mtu > IBV_MTU_256 && mtu_bytes(static_cast<ibv_mtu>(mtu)) + kOverhead > link_mtu) --mtu;
+  return static_cast<ibv_mtu>(mtu);
+}
+
+/// A locally administered EUI-64 that every process works out alike.
+std::uint64_t make_guid(std::string_view identity) {
+  return 0x02ULL << 56 | stable_hash(identity) >> 8;
+}
+
+Gid link_local_address(const Port& port) {
+  Gid gid;
+  Writer out{gid.bytes};
+  out.put<std::uint64_t>(kLinkLocalPrefix);
+  out.put<std::uint64_t>(port.guid);
+  return gid;
+}
+
+/// The addresses that a port has now. One with no interface is 127.0.0.n. The first of those also
+/// stands for the machine's other addresses, or on the wire for those of the loopback interface.
+std::vector<GidEntry> addresses_of(const Port& port, const Interfaces& interfaces) {
+  std::vector<GidEntry> all;
+  const bool is_first = port.home == Gid::from_ipv4(INADDR_LOOPBACK);
+  for (const Interface& interface : interfaces) {
+    if (interface.is_loopback && !port.home.is_zero())
+      all.insert(all.begin(), {port.home, interface.name, interface.index});
+    const bool is_ours = port.home.is_zero()
+                             ? interface.name == port.netdev
+                             : is_first && (interface.is_loopback || !port.wire_only);
+    if (!is_ours) continue;
+    for (const Gid& address : interface.addresses)
+      all.push_back({address, interface.name, interface.index});
+  }
+  if (!port.imposed.address.is_zero() && !all.empty())
+    all = {{port.imposed.address, all[0].interface, all[0].interface_index}};
+  const auto is_link_local = [](const GidEntry& entry) { return entry.gid.is_link_local(); };
+  if (port.model.gids != Model::Gids::ours && !port.is_iwarp() && !all.empty() &&
+      std::ranges::none_of(all, is_link_local)) {
+    all.push_back({link_local_address(port), all[0].interface, all[0].interface_index});
+  }
+  return all;
+}
+
+void add_gid(Port& port, const GidEntry& entry) {
+  std::vector<GidEntry>& table = port.gids;
+  const auto is_empty = [](const GidEntry& slot) { return slot.gid.is_zero(); };
+  auto slot = std::ranges::find_if(table, [&](const GidEntry& each) {
+    return each.gid == entry.gid || (is_empty(each) && each.former == entry.gid);
+  });
+  if (table.empty()) table.resize(2), slot = table.begin();
+  if (slot == table.end())
+    slot = std::find_if(table.begin() + (entry.gid.is_ipv4() ? 0 : 2), table.end(), is_empty);
+  if (slot == table.end() && table.size() == limits::kGids) return;
+  if (slot == table.end()) slot = table.emplace(slot);
+  *slot = entry;
+  // Programs assume that the first address is at index 0, or else that it is at 1.
+  table[1] = table[0];
+}
+
+Result<> attach(Port& port, const std::string& netdev, const Interfaces& interfaces) {
+  const auto interface = std::ranges::find(interfaces, netdev, &Interface::name);
+  if (interface == interfaces.end()) {
+    std::string names;
+    for (const Interface& each : interfaces) append_listed(names, each.name);
+    return refuse(ENODEV, "--netdev {}: there is no such interface; choose from {}", netdev, names);
+  }
+  if (interface->addresses.empty()) {
+    return refuse(EADDRNOTAVAIL, "--netdev {0}: it has no address; give it one with ip address add",
+                  netdev);
+  }
+  port.netdev = netdev;
+  port.mac = interface->mac;
+  // Addresses come and go, so they name only a device that has no Ethernet address.
+  port.guid =
+      make_guid(text("{} {} {}", port.name, stable_hash(port.mac),
+                     port.mac == decltype(port.mac){} ? to_string(interface->addresses[0]) : ""));
+  return {};
+}
+
+Result<> serve_this_machine(Port& port, unsigned nth, const Interfaces& interfaces) {
+  const auto loopback = std::ranges::find(interfaces, true, &Interface::is_loopback);
+  if (loopback == interfaces.end() || (port.wire_only && !loopback->is_up)) {
+    return refuse(ENETDOWN, "the loopback interface is down; run ip link set lo up");
+  }
+  port.home = Gid::from_ipv4(INADDR_LOOPBACK + nth);
+  if (port.wire_only) port.netdev = loopback->name;
+  port.guid = make_guid(text("{} {}", port.name, nth));
+  return {};
+}
+
+void make_infiniband(Port& port) {
+  port.guid = make_guid(text("{} ib {}", port.name, port.index));
+  port.lid = static_cast<std::uint16_t>((port.index + 1) << Port::kLidMaskBits);
+  port.pkeys.push_back(port.pkeys[0] & ~Port::kFullMember);
+  port.gids = {{link_local_address(port)}};
+}
+
+Result<> check_combination(const Settings& settings) {
+  const Model& model = kModels[settings.like];
+  if (settings.link == LinkKind::ib && (settings.wire || !settings.netdevs.empty())) {
+    return refuse(EINVAL, "--link ib joins local processes only; leave out --wire and --netdev");
+  }
+  if ((settings.link == LinkKind::ib && !model.can_be_infiniband) ||
+      (settings.link == LinkKind::iwarp && !model.can_be_iwarp)) {
+    return refuse(EINVAL, "--like {}: it has no such link; leave out --link", model.name);
+  }
+  if (settings.link != LinkKind::iwarp) return {};
+  if (!settings.capture.empty())
+    return refuse(
+        EINVAL,
+        "--capture: iWARP's packets are the kernel's TCP segments; record them with tcpdump");
+  for (const faults::Rule& rule : settings.faults) {
+    if (rule.occasion() == faults::Occasion::packet)
+      return refuse(
+          EINVAL,
+          "fault \"{}\": iWARP's packets are the kernel's TCP segments; spoil them with nft or tc",
+          rule.text);
+  }
+  return {};
+}
+
+Result<> check_devices_of(const faults::Rules& rules, const std::vector<Port>& ports) {
+  std::vector<std::string_view> names;
+  names.reserve(ports.size());
+  for (const Port& port : ports) names.emplace_back(port.name);
+  for (const faults::Rule& rule : rules) {
+    if (rule.filter.device.empty() || std::ranges::count(names, rule.filter.device) > 0) continue;
+    return refuse(EINVAL, "fault \"{}\": there is no device {}; choose {}", rule.text,
+                  rule.filter.device, alternatives(names));
+  }
+  return {};
+}
+
+void impose(const faults::Rules& rules, Port& port) {
+  port.imposed = {};
+  for (const faults::Rule& rule : rules) {
+    if (rule.action == faults::Action::address) port.machine_addresses.push_back(rule.address);
+    if (!rule.filter.device.empty() && rule.filter.device != port.name) continue;
+    if (rule.action == faults::Action::port) port.imposed.is_down = !rule.is_on;
+    if (rule.action == faults::Action::plug) port.imposed.is_unplugged = !rule.is_on;
+    if (rule.action == faults::Action::address) port.imposed.address = rule.address;
+  }
+}
+
+}  // namespace
+
+void follow_interfaces(Port& port, const Interfaces& interfaces, const faults::Rules& rules) {
+  port.machine_addresses.clear();
+  for (const Interface& interface : interfaces)
+    std::ranges::copy(interface.addresses, std::back_inserter(port.machine_addresses));
+  impose(rules, port);
+  const auto interface = std::ranges::find(interfaces, port.netdev, &Interface::name);
+  const bool has_link = port.netdev.empty() || (interface != interfaces.end() && interface->is_up);
+  port.is_up = has_link && !port.imposed.is_down && !port.imposed.is_unplugged;
+  if (interface != interfaces.end()) port.mtu = largest_mtu_within(interface->mtu);
+  if (port.kind == LinkKind::ib) return;
+
+  const std::vector<GidEntry> addresses = addresses_of(port, interfaces);
+  for (GidEntry& slot : port.gids) {
+    if (!slot.gid.is_zero() && std::ranges::count(addresses, slot.gid, &GidEntry::gid) == 0)
+      slot.former = std::exchange(slot.gid, {});
+  }
+  for (const GidEntry& entry : addresses) add_gid(port, entry);
+}
+
+Result<std::vector<Port>> describe_ports(const Settings& settings) {
+  const std::size_t attached = settings.netdevs.size();
+  const std::size_t count = std::max({std::size_t{1}, attached, settings.devices.size()});
+  if (count > limits::kDevices)
+    return refuse(EINVAL, "there can be at most {} devices", limits::kDevices);
+  VERBENA_CHECK(check_combination(settings));
+  auto interfaces = os::list_interfaces();
+  VERBENA_CHECK(interfaces);
+
+  std::vector<Port> ports;
+  for (unsigned index = 0; index < count; ++index) {
+    Port port{.name = index < settings.devices.size() ? settings.devices[index]
+                                                      : text("verbena{}", index),
+              .index = index,
+              .kind = settings.link,
+              .wire_only = settings.wire || settings.link == LinkKind::iwarp,
+              .congestion = settings.congestion,
+              .mpa = settings.mpa,
+              .model = settings.link == LinkKind::iwarp ? kModels[settings.like].over_iwarp()
+                                                        : kModels[settings.like]};
+    if (std::ranges::count(ports, port.name, &Port::name) > 0) {
+      return refuse(EINVAL, "two devices are named {}; give each its own name", port.name);
+    }
+
+    if (port.kind == LinkKind::ib) {
+      make_infiniband(port);
+    } else if (index < attached) {
+      VERBENA_CHECK(attach(port, settings.netdevs[index], *interfaces));
+    } else {
+      VERBENA_CHECK(serve_this_machine(port, static_cast<unsigned>(index - attached), *interfaces));
+    }
+    if (port.mac == decltype(port.mac){}) std::memcpy(port.mac.data(), &port.guid, port.mac.size());
+    follow_interfaces(port, *interfaces, settings.faults);
+    ports.push_back(std::move(port));
+  }
+  VERBENA_CHECK(check_devices_of(settings.faults, ports));
+  return ports;
+}
+
+}  // namespace verbena

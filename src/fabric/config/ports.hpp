@@ -1,0 +1,16 @@
+#pragma once
+
+#include "fabric/config/settings.hpp"
+#include "os/network.hpp"
+
+namespace verbena {
+
+/// The devices that these settings ask for, on this machine as it is now.
+Result<std::vector<Port>> describe_ports(const Settings& settings);
+
+/// Brings a port's state, MTU and addresses up to date, with the interfaces and with fault rules. A
+/// GID that stays keeps its index.
+void follow_interfaces(Port& port, const std::vector<os::Interface>& interfaces,
+                       const faults::Rules& rules = {});
+
+}  // namespace verbena

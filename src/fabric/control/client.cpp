@@ -1,0 +1,218 @@
+#include "fabric/control/client.hpp"
+
+#include <poll.h>
+
+#include <cstdlib>
+#include <thread>
+
+#include "base/buffer.hpp"
+#include "fabric/config/installation.hpp"
+#include "fabric/control/port_states.hpp"
+#include "lab/capture/file.hpp"
+#include "os/process.hpp"
+#include "os/unix_socket.hpp"
+
+namespace verbena::control {
+namespace {
+
+/// Whoever wins the name starts the daemon and hands it the listening socket. Everyone else queues
+/// on that socket meanwhile, so fifty programs starting at once need no lock and start one daemon.
+Result<os::Descriptor> connect_or_start(const std::string& address) {
+  auto socket = os::connect_to(address);
+  if (socket || socket.error().code != ECONNREFUSED) return socket;
+  auto listener = os::listen_at(address);
+  VERBENA_CHECK(listener);
+  socket = os::connect_to(address);
+  VERBENA_CHECK(socket);
+
+  std::vector<std::string> environment;
+  if (const char* const folder = std::getenv("TMPDIR"))
+    environment.push_back(text("TMPDIR={}", folder));
+  VERBENA_CHECK(os::spawn_orphan({command_path(), "daemon"}, environment, listener->get()));
+  return socket;
+}
+
+Result<> check_owner(const os::Descriptor& socket, std::string_view fabric) {
+  auto daemon = os::peer_credentials(socket.get());
+  VERBENA_CHECK(daemon);
+  if (daemon->uid == geteuid()) return {};
+  return refuse(EACCES,
+                "user {} holds the socket of your fabric \"{}\"; choose another with --fabric",
+                daemon->uid, fabric);
+}
+
+/// Another program was starting a daemon just then, or the daemon was just leaving.
+bool is_passing(int error) {
+  return error == EADDRINUSE || error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
+}
+
+}  // namespace
+
+Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
+                                                       const Request& request,
+                                                       std::span<const int> descriptors) {
+  const auto attempt = [&]() -> Result<std::pair<Client, Answer>> {
+    auto socket = connect_or_start(daemon_address(fabric));
+    VERBENA_CHECK(socket);
+    VERBENA_CHECK(check_owner(*socket, fabric));
+    Client client{std::move(*socket)};
+    auto answer = client.call(request, descriptors);
+    VERBENA_CHECK(answer);
+    return std::pair{std::move(client), std::move(*answer)};
+  };
+  for (Duration pause = 1ms;; pause *= 2) {
+    auto opened = attempt();
+    if (opened || !is_passing(opened.error().code)) return opened;
+    if (pause > 1s) {
+      return refuse(
+          EIO, "the daemon does not start, or hangs up ({}); check that {} runs, and ulimit -Hn",
+          opened.error().reason, command_path());
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+Result<Client> Client::open_existing(std::string_view fabric) {
+  VERBENA_TRY(socket, os::connect_to(daemon_address(fabric)));
+  VERBENA_CHECK(check_owner(socket, fabric));
+  return Client{std::move(socket)};
+}
+
+Result<Client::Answer> Client::exchange(const Request& request, std::span<const int> descriptors) {
+  VERBENA_CHECK(os::send_message(fd(), bytes_of(request), descriptors));
+  const Buffer<std::uint8_t> room{sizeof(Reply) + kMaxAttachment};
+  auto received = os::receive_message(fd(), room.slice(0, room.size()));
+  if (!received && received.error().code == EAGAIN) {
+    shutdown(fd(), SHUT_RDWR);  // A late reply would be taken for the next one.
+    return refuse(ETIMEDOUT, "the daemon does not answer; resume or end \"verbena daemon\"");
+  }
+  VERBENA_CHECK(received);
+  Answer answer;
+  const Bytes message = room.slice(0, std::min(received->size, room.size()));
+  std::memcpy(bytes_of(answer.reply).data(), message.data(),
+              std::min(message.size(), sizeof(Reply)));
+  if (answer.reply.version != kVersion || message.size() < sizeof(Reply)) {
+    return refuse(EPROTO,
+                  "this fabric's daemon is of another version of Verbena; let its programs "
+                  "end, or choose another fabric with --fabric");
+  }
+  answer.descriptors = std::move(received->descriptors);
+  answer.attachment.assign(message.begin() + sizeof(Reply), message.end());
+  return answer;
+}
+
+Result<Client::Answer> Client::call(const Request& request, std::span<const int> descriptors) {
+  VERBENA_TRY(answer, exchange(request, descriptors));
+  if (answer.reply.error != 0) return refuse(answer.reply.error, "{}", answer.reply.text.view());
+  return std::move(answer);
+}
+
+bool Client::is_lost() const {
+  pollfd socket{.fd = fd(), .events = POLLRDHUP};
+  return poll(&socket, 1, 0) == 1;
+}
+
+Result<MailboxAccess> Client::find_process(Slot slot) {
+  return call({.ask = Ask::find_process, .number = slot}).map([](Answer answer) {
+    answer.descriptors.resize(2);
+    return MailboxAccess{std::move(answer.descriptors[0]), std::move(answer.descriptors[1])};
+  });
+}
+
+Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
+  const Request request{
+      .ask = Ask::borrow_socket, .number = address.interface, .address = address.gid};
+  auto answer = call(request);
+  // The last job's daemon may still be closing the port, or telling a peer of that job's end.
+  for (Duration pause = 1ms; !answer && answer.error().code == EADDRINUSE && pause < 1s;
+       pause *= 2) {
+    std::this_thread::sleep_for(pause);
+    answer = call(request);
+  }
+  VERBENA_CHECK(answer);
+  answer->descriptors.resize(1);
+  return std::move(answer->descriptors[0]);
+}
+
+void Client::update(const Settings& settings, std::span<Port> ports) {
+  const auto answer = call({.ask = Ask::describe_ports, .text = {settings.to_lines()}});
+  if (answer) read_port_states(answer->attachment, ports);
+}
+
+Result<faults::Rules> Client::list_faults() {
+  VERBENA_TRY(answer, call({.ask = Ask::list_faults}));
+  faults::Rules rules;
+  for (const std::string& line :
+       split_list(std::string{answer.attachment.begin(), answer.attachment.end()}, "\n")) {
+    VERBENA_TRY(parsed, faults::parse_rules(line.substr(line.find(' '))));
+    rules.emplace_back(parsed.at(0)).serial = static_cast<std::uint32_t>(std::stoul(line));
+  }
+  return rules;
+}
+
+Result<BoardAccess> Client::find_board(Slot slot) {
+  VERBENA_TRY(answer, call({.ask = Ask::find_board, .number = slot}));
+  answer.descriptors.resize(3);
+  VERBENA_TRY(board, os::map<Board>(answer.descriptors[0].get()));
+  return BoardAccess{static_cast<pid_t>(answer.reply.number), std::move(board),
+                     os::Doorbell{std::move(answer.descriptors[1])},
+                     std::move(answer.descriptors[2])};
+}
+
+Result<os::Descriptor> Client::open_capture(const std::string& path) {
+  VERBENA_TRY(file, capture::open_file(path));
+  VERBENA_TRY(answer, call({.ask = Ask::open_capture}, std::array{file.get()}));
+  answer.descriptors.resize(1);
+  return std::move(answer.descriptors[0]);
+}
+
+Result<Reply> Client::survey(Ask ask, std::string_view rules) {
+  return call({.ask = ask, .text = rules}).map([](const Answer& answer) { return answer.reply; });
+}
+
+Result<> Client::enlist(std::string_view set, Condition condition) {
+  VERBENA_CHECK(
+      call({.ask = Ask::enlist, .number = static_cast<std::uint32_t>(condition), .text = set}));
+  return {};
+}
+
+void Client::withdraw(std::string_view set) {
+  // It can fail only if the daemon has gone, and then so has the set.
+  call({.ask = Ask::withdraw, .text = set});
+}
+
+SlotSet Client::members(std::string_view set) {
+  const auto answer = call({.ask = Ask::list_members, .text = set});
+  return answer ? answer->reply.members : SlotSet{};
+}
+
+Result<Client> Client::open_session(const Settings& settings) {
+  VERBENA_TRY(opened,
+              open(settings.fabric, {.ask = Ask::open_session, .text = {settings.to_lines()}}));
+  if (!settings.capture.empty()) VERBENA_CHECK(opened.first.open_capture(settings.capture));
+  return std::move(opened.first);
+}
+
+Result<> Client::open_channel(std::uint32_t number, int socket) {
+  VERBENA_CHECK(call({.ask = Ask::open_channel, .number = number}, {&socket, 1}));
+  return {};
+}
+
+Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command) {
+  Request request{.ask = Ask::run_command, .number = channel};
+  request.data = command;
+  auto answer = exchange(request);
+  if (!answer)
+    return refuse(ENODEV, "the daemon has gone ({}); create a new channel", answer.error().reason);
+  return answer;
+}
+
+Result<std::string> find_tree(const Settings& settings, bool for_counters) {
+  auto opened = Client::open(
+      settings.fabric,
+      {.ask = Ask::find_tree, .number = for_counters ? 1U : 0U, .text = {settings.to_lines()}});
+  VERBENA_CHECK(opened);
+  return std::string{opened->second.reply.text.view()};
+}
+
+}  // namespace verbena::control

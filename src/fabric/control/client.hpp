@@ -1,0 +1,71 @@
+#pragma once
+
+#include "adapter/link/mailbox.hpp"
+#include "adapter/link/udp_sockets.hpp"
+#include "fabric/config/settings.hpp"
+#include "fabric/control/board.hpp"
+#include "fabric/control/protocol.hpp"
+
+namespace verbena::control {
+
+/// A connection to the daemon. What the process holds there is released when this closes.
+/// One thread may use it at a time.
+class Client final : public Directory {
+ public:
+  struct Answer {
+    Reply reply;
+    std::vector<os::Descriptor> descriptors;
+    std::vector<std::uint8_t> attachment;
+  };
+
+  /// Connects and makes a first request, starting the daemon if there is none.
+  static Result<std::pair<Client, Answer>> open(std::string_view fabric, const Request& request,
+                                                std::span<const int> descriptors = {});
+
+  /// Connects only if there is a daemon. Otherwise it fails with ECONNREFUSED.
+  static Result<Client> open_existing(std::string_view fabric);
+
+  /// Readable once the daemon has gone.
+  int fd() const { return socket_.get(); }
+  bool is_lost() const;
+
+  Result<MailboxAccess> find_process(Slot slot) override;
+  SlotSet find_members(const Gid& group) override { return members(group_name(group)); }
+  Result<os::Descriptor> borrow_socket(const LocalAddress& address);
+  /// Leaves them as they are if the daemon has gone.
+  void update(const Settings& settings, std::span<Port> ports);
+  Result<faults::Rules> list_faults();
+  Result<BoardAccess> find_board(Slot slot);
+  /// Has this connection's packets recorded, and returns the socket to send them to.
+  Result<os::Descriptor> open_capture(const std::string& path);
+  /// `ask` is to survey, or to add or clear faults. Captures are written out by the time it
+  /// returns.
+  Result<Reply> survey(Ask ask = Ask::survey, std::string_view rules = {});
+
+  // Named sets of processes: the members of a multicast group, the users of an XRC domain.
+  static std::string group_name(const Gid& group) { return "group " + to_string(group); }
+  Result<> enlist(std::string_view set, Condition condition = Condition::none);
+  void withdraw(std::string_view set);
+  SlotSet members(std::string_view set);
+
+  // The connection manager, which has a connection of its own.
+  static Result<Client> open_session(const Settings& settings);
+  Result<> open_channel(std::uint32_t number, int socket);
+  /// The reply may hold an error.
+  Result<Answer> run_command(std::uint32_t channel, Bytes command);
+
+ private:
+  explicit Client(os::Descriptor socket) : socket_{std::move(socket)} {}
+
+  Result<Answer> exchange(const Request& request, std::span<const int> descriptors = {});
+  /// The same, with an error in the reply as a refusal.
+  Result<Answer> call(const Request& request, std::span<const int> descriptors = {});
+
+  os::Descriptor socket_;
+};
+
+/// The folder that stands in for / under the paths where RDMA devices appear. It lasts at least as
+/// long as the calling process. If it is `for_counters`, those are kept fresh for as long too.
+Result<std::string> find_tree(const Settings& settings, bool for_counters);
+
+}  // namespace verbena::control

@@ -1,0 +1,64 @@
+#include "fabric/control/port_states.hpp"
+
+#include "fabric/control/protocol.hpp"
+#include "protocol/verbs/limits.hpp"
+
+namespace verbena::control {
+namespace {
+
+/// One for each port. The machine's addresses follow them.
+struct PortState {
+  struct Slot {
+    Gid gid;
+    Gid former;
+    unsigned interface;
+  };
+  // Not bools, which would leave padding that compares unequal.
+  std::uint16_t is_up;
+  std::uint16_t is_unplugged;
+  ibv_mtu mtu;
+  std::size_t slots_used;
+  std::array<Slot, limits::kGids> slots;
+};
+
+}  // namespace
+
+std::vector<std::uint8_t> write_port_states(std::span<const Port> ports) {
+  std::vector<std::uint8_t> bytes;
+  const auto append = [&](const auto& value) {
+    std::ranges::copy(bytes_of(value), std::back_inserter(bytes));
+  };
+  for (const Port& port : ports) {
+    PortState state{static_cast<std::uint16_t>(port.is_up),
+                    static_cast<std::uint16_t>(port.imposed.is_unplugged), port.mtu};
+    for (const GidEntry& entry : port.gids)
+      state.slots[state.slots_used++] = {entry.gid, entry.former, entry.interface_index};
+    append(state);
+  }
+  for (const Gid& address : ports[0].machine_addresses) {
+    if (bytes.size() + sizeof address <= kMaxAttachment) append(address);
+  }
+  return bytes;
+}
+
+void read_port_states(Bytes states, std::span<Port> ports) {
+  if (states.size() < ports.size() * sizeof(PortState)) return;
+  std::vector<Gid> machine_addresses;
+  for (Bytes rest = states.subspan(ports.size() * sizeof(PortState)); rest.size() >= sizeof(Gid);
+       rest = rest.subspan(sizeof(Gid))) {
+    machine_addresses.push_back(Gid::from_bytes(rest.first<sizeof(Gid)>()));
+  }
+  for (Reader in{states}; Port & port : ports) {
+    PortState state{};
+    std::ranges::copy(in.take_bytes(sizeof state), bytes_of(state).begin());
+    port.is_up = state.is_up != 0;
+    port.imposed.is_unplugged = state.is_unplugged != 0;
+    port.mtu = state.mtu;
+    port.machine_addresses = machine_addresses;
+    port.gids.clear();
+    for (const auto& [gid, former, interface] : std::span{state.slots}.first(state.slots_used))
+      port.gids.push_back({.gid = gid, .interface_index = interface, .former = former});
+  }
+}
+
+}  // namespace verbena::control

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <array>
+#include <string>
+
+#include "base/fixed_text.hpp"
+#include "base/gid.hpp"
+#include "base/qpn.hpp"
+#include "base/result.hpp"
+#include "protocol/wire/mpa.hpp"
+
+/// What a process and the daemon say to each other: one request, then one reply, on a message
+/// socket. Both ends are on one machine, so structures travel as they are.
+namespace verbena::control {
+
+/// Raise it when a message changes, or the layout of a mailbox.
+inline constexpr std::uint32_t kVersion = 3;
+
+/// One daemon serves each user and fabric in a network namespace.
+inline std::string daemon_address(std::string_view fabric) {
+  return text("verbena/{}/{}", geteuid(), fabric);
+}
+
+inline constexpr std::size_t kMaxData = 512;
+
+struct FixedData {
+  std::array<std::uint8_t, kMaxData> bytes{};
+  std::uint32_t size = 0;
+
+  FixedData& operator=(Bytes value) {
+    size = static_cast<std::uint32_t>(value.size());
+    std::ranges::copy(value, bytes.begin());
+    return *this;
+  }
+  Bytes view() const { return Bytes{bytes}.first(std::min<std::size_t>(size, kMaxData)); }
+};
+
+enum class Ask : std::uint32_t {
+  // From anyone.
+  describe_ports,  ///< For the settings in `text`. The attachment is what write_port_states()
+                   ///< makes.
+  find_tree,       ///< For the settings in `text`. The reply's `text` is its root.
+  survey,          ///< The reply has the slots in use, the daemon's pid and the live fault rules.
+  find_board,      ///< In slot `number`. The reply has its pid, and brings its board, doorbell and
+                   ///< tally.
+  add_faults,      ///< The rules in `text`. The reply is a survey's.
+  clear_faults,    ///< The reply is a survey's.
+  open_capture,    ///< With the file. The reply brings the socket for a capture::Feed.
+  join,  ///< With settings in `text`, a mailbox, its doorbell, a board and a tally. The reply's
+         ///< `number` is a slot.
+  open_session,  ///< With the connection manager, for the settings in `text`.
+
+  // From a process that has joined.
+  list_faults,    ///< The attachment has a line for each rule: its serial number, and its text.
+  find_process,   ///< In slot `number`. The reply brings its mailbox and doorbell.
+  borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
+  enlist,         ///< In the set named `text`, with `number` a Condition.
+  withdraw,       ///< From the set named `text`.
+  list_members,   ///< Of the set named `text`.
+
+  // In a session.
+  open_channel,  ///< Numbered `number`, with the daemon's end of its socket.
+  run_command,   ///< Of the kernel's ucma ABI, in `data`, on channel `number`.
+};
+
+/// What must be true of a set for a process to enlist. A set exists while it has members.
+enum class Condition : std::uint32_t { none, must_exist, must_be_new };
+
+struct Request {
+  std::uint32_t version = kVersion;
+  Ask ask{};
+  std::uint32_t number = 0;
+  Gid address;
+  FixedText<2048> text;
+  FixedData data;
+};
+
+/// What a command of the connection manager means for an iWARP queue pair.
+struct StreamNews {
+  enum class Kind : std::uint8_t { none, opened, ended };
+  Kind kind = Kind::none;
+  Qpn qpn = 0;
+  wire::mpa::Agreement agreement;  ///< Of one that has opened. The reply brings its socket.
+};
+
+/// A reply may be followed, in the same message, by an attachment of up to this size.
+inline constexpr std::size_t kMaxAttachment = 60 * KiB;
+
+struct Reply {
+  std::uint32_t version = kVersion;
+  std::int32_t error = 0;  ///< If it is not zero, `text` says why.
+  std::uint32_t number = 0;
+  SlotSet members;
+  FixedText<1024> text;
+  FixedData data;
+  // A command has emptied its channel, or the one that it moved an id from.
+  bool is_channel_dry = false;
+  bool is_old_channel_dry = false;
+  StreamNews stream;
+  /// The connection manager's, to fault rules, since the last reply.
+  std::uint32_t messages_lost = 0;
+};
+
+inline Reply refusal(const Refusal& why) { return {.error = why.code, .text = {why.reason}}; }
+
+}  // namespace verbena::control

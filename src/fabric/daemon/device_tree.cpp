@@ -1,0 +1,154 @@
+#include "fabric/daemon/device_tree.hpp"
+
+#include <fcntl.h>
+
+#include <fstream>
+#include <map>
+#include <thread>
+
+#include "fabric/daemon/counter_files.hpp"
+#include "os/descriptor.hpp"
+#include "protocol/verbs/identity.hpp"
+#include "protocol/verbs/limits.hpp"
+
+namespace verbena {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Paths and their contents. A path that ends in '/' is a folder, and one in dev/ a device.
+using Files = std::map<std::string, std::string>;
+
+/// As sysfs writes GUIDs and GIDs: groups of four hex digits.
+std::string in_groups(Bytes bytes) {
+  std::string groups;
+  for (std::size_t i = 0; i < bytes.size(); i += 2) {
+    append_listed(groups, text("{:02x}{:02x}", bytes[i], bytes[i + 1]), ":");
+  }
+  return groups;
+}
+
+std::string all_cpus_mask() {
+  const unsigned cpus = std::max(std::thread::hardware_concurrency(), 1U);
+  std::string mask = text("{:x}", (2ULL << (cpus - 1) % 32) - 1);
+  for (unsigned word = 0; word < (cpus - 1) / 32; ++word) mask += ",ffffffff";
+  return mask;
+}
+
+void describe_port(const Port& port, const std::string& folder, Files& files) {
+  const bool is_ethernet = port.kind != LinkKind::ib;
+  files[folder + "state"] = port.is_up ? "4: ACTIVE" : "1: DOWN";
+  files[folder + "phys_state"] = port.is_up ? "5: LinkUp" : "3: Disabled";
+  files[folder + "link_layer"] = is_ethernet ? "Ethernet" : "InfiniBand";
+  files[folder + "rate"] = identity::kRate;
+  files[folder + "lid"] = text("{:#x}", port.lid);
+  files[folder + "lid_mask_count"] = text("{}", is_ethernet ? 0 : Port::kLidMaskBits);
+  files[folder + "sm_lid"] = text("{:#x}", is_ethernet ? 0 : identity::kManagerLid);
+  files[folder + "sm_sl"] = "0";
+  files[folder + "cap_mask"] = text("{:#010x}", identity::port_capabilities(port.kind));
+  for (const auto& [path, value] : counter_files({})) files[folder + path] = "0";
+  for (std::size_t i = 0; i < port.pkeys.size(); ++i) {
+    files[text("{}pkeys/{}", folder, i)] = text("{:#06x}", port.pkeys[i]);
+  }
+  std::vector<GidEntry> table = port.shown_gids();
+  table.resize(static_cast<std::size_t>(identity::gid_table_size(port)));
+  for (std::size_t i = 0; i < table.size(); ++i) {
+    const GidEntry& entry = table[i];
+    files[text("{}gids/{}", folder, i)] = in_groups(entry.gid.bytes);
+    if (entry.gid.is_zero()) continue;
+    files[text("{}gid_attrs/types/{}", folder, i)] =
+        port.kind == LinkKind::roce && !entry.is_roce_v1 ? "RoCE v2" : "IB/RoCE v1";
+    if (is_ethernet) files[text("{}gid_attrs/ndevs/{}", folder, i)] = entry.interface;
+  }
+}
+
+void describe_device(const Port& port, Files& files) {
+  const std::string folder = text("sys/class/infiniband/{}/", port.name);
+  std::array<std::uint8_t, 8> guid{};
+  Writer{guid}.put<std::uint64_t>(port.guid);
+  files[folder + "node_type"] = port.is_iwarp() ? "4: RNIC" : "1: CA";
+  files[folder + "node_guid"] = files[folder + "sys_image_guid"] = in_groups(guid);
+  files[folder + "node_desc"] = "Verbena software RDMA adapter";
+  files[folder + "fw_ver"] = identity::kVersion;
+  files[folder + "board_id"] = files[folder + "hca_type"] = "verbena";
+  files[folder + "device/numa_node"] = "-1";
+  files[folder + "device/local_cpus"] = all_cpus_mask();
+  if (port.kind != LinkKind::ib) {
+    files[folder + "parent"] = port.gids[0].interface;
+    files[text("{}device/net/{}/", folder, port.gids[0].interface)] = "";
+  }
+  describe_port(port, folder + "ports/1/", files);
+
+  const std::string verbs = identity::verbs_device(port);
+  files[text("sys/class/infiniband_verbs/{}/ibdev", verbs)] = port.name;
+  files[text("sys/class/infiniband_verbs/{}/abi_version", verbs)] = "1";
+  files["dev/infiniband/" + verbs] = "";
+}
+
+/// Throws filesystem_error.
+void write_files(const fs::path& root, const Files& files) {
+  for (const auto& [name, content] : files) {
+    const fs::path path = root / name;
+    fs::create_directories(path.parent_path());
+    if (name.starts_with("dev/")) {
+      fs::create_symlink("/dev/null", path);  // Programs want a character device they may open.
+    } else if (!name.ends_with('/')) {
+      if (!(std::ofstream{path} << content << std::endl)) {
+        throw fs::filesystem_error{"write", path, {errno, std::generic_category()}};
+      }
+      if (name.find("counters/") == std::string::npos)
+        fs::permissions(path, fs::perms::owner_write, fs::perm_options::remove);
+    }
+  }
+}
+
+}  // namespace
+
+Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
+  if (!folder_ || !fs::exists(folder_->path())) {
+    VERBENA_TRY(created, os::ScratchFolder::create());
+    folder_ = std::move(created);
+  }
+  Files files{{"sys/class/infiniband_verbs/abi_version", "6"},
+              {"sys/class/misc/rdma_cm/abi_version", "4"},
+              {"sys/class/infiniband/", ""},
+              {"dev/infiniband/rdma_cm", ""}};
+  for (const Port& port : ports) {
+    if (!port.imposed.is_unplugged) describe_device(port, files);
+  }
+
+  std::string everything;
+  for (const auto& [name, content] : files) everything += text("{} {}\n", name, content);
+  const fs::path root = folder_->path() / text("{:x}", stable_hash(everything));
+  if (!fs::exists(root)) {
+    const fs::path draft = folder_->path() / "draft";
+    fs::remove_all(draft);
+    write_files(draft, files);
+    fs::rename(draft, root);
+    for (const Port& port : ports)
+      ports_[root / "sys/class/infiniband" / port.name / "ports/1"] = {port.name,
+                                                                       counter_files({})};
+  }
+  return root.string();
+} catch (const fs::filesystem_error& error) {
+  return refuse(error.code().value(),
+                "cannot write the devices' sysfs files: {}; set TMPDIR to a "
+                "folder that you can write to",
+                error.code().message());
+}
+
+void DeviceTrees::show(const control::Tally::Sums& counters) {
+  for (auto& [folder, port] : ports_) {
+    const auto found = counters.find(port.device);
+    if (found == counters.end()) continue;
+    for (const auto& [name, value] : counter_files(found->second)) {
+      if (std::exchange(port.counters[name], value) == value) continue;
+      // In place, for readers that keep it open. A count never gets shorter.
+      const os::Descriptor file{open((folder / name).c_str(), O_WRONLY | O_CLOEXEC)};
+      const std::string line = text("{}\n", value);
+      std::ignore = write(file.get(), line.data(), line.size());
+    }
+  }
+}
+
+}  // namespace verbena

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+
+#include "fabric/control/tally.hpp"
+#include "os/scratch_folder.hpp"
+#include "protocol/verbs/port.hpp"
+
+namespace verbena {
+
+/// Real folders that hold what /sys and /dev would show of a set of devices. The preloaded library
+/// sends those paths here. They are removed when this object goes.
+class DeviceTrees {
+ public:
+  /// The root of the tree for these devices, which is written on first use.
+  Result<std::string> find(const std::vector<Port>& ports);
+
+  /// Brings the counters of every tree up to date.
+  void show(const control::Tally::Sums& counters);
+
+ private:
+  struct ShownPort {
+    std::string device;
+    std::map<std::string, std::uint64_t> counters;
+  };
+
+  std::unique_ptr<os::ScratchFolder> folder_;
+  std::map<std::filesystem::path, ShownPort> ports_;
+};
+
+}  // namespace verbena

@@ -1,0 +1,174 @@
+// What the daemon answers to each request.
+#include "fabric/control/port_states.hpp"
+#include "fabric/daemon/daemon.hpp"
+#include "fabric/daemon/ucma/commands.hpp"
+
+namespace verbena {
+
+using control::Ask;
+
+Result<Answer> Daemon::respond(Connection& connection, const Request& request,
+                               Descriptors& descriptors) {
+  switch (request.ask) {
+    case Ask::describe_ports:
+      return find_devices(connection, request).map([](const auto& ports) {
+        return Answer{.attachment = control::write_port_states(*ports)};
+      });
+    case Ask::find_tree:
+      return find_tree(connection, request);
+    case Ask::survey:
+      return survey();
+    case Ask::find_board:
+      if (const Fabric::Process* const found =
+              fabric_.find_recent(static_cast<Slot>(request.number))) {
+        const auto& [pid, board, tally] = found->exhibit;
+        return Answer{{.number = static_cast<std::uint32_t>(pid)},
+                      {board.get(), found->access.doorbell.get(), tally.get()}};
+      }
+      return refuse(ENOENT, "no process has slot {}", request.number);
+    case Ask::add_faults:
+      return add_faults(request.text.view());
+    case Ask::clear_faults:
+      change_rules([](faults::Rules& rules) { rules.clear(); });
+      return survey();
+    case Ask::open_capture:
+      return open_capture(connection, descriptors);
+    default:
+      if (connection.slot) return respond_to_member(connection, request);
+      if (connection.session) return respond_in_session(*connection.session, request, descriptors);
+      return admit(connection, request, descriptors);
+  }
+}
+
+Result<Inventory::Devices> Daemon::find_devices(const Connection& connection,
+                                                const Request& request) {
+  if (connection.devices) return connection.devices;
+  VERBENA_TRY(settings, Settings::from_lines(request.text.view()));
+  return inventory_.find(settings, live_rules_);
+}
+
+Result<Answer> Daemon::admit(Connection& connection, const Request& request,
+                             Descriptors& descriptors) {
+  if (request.ask != Ask::open_session && (request.ask != Ask::join || descriptors.size() != 4))
+    return refuse(EPROTO, "join the fabric first");
+  VERBENA_TRY(settings, Settings::from_lines(request.text.view()));
+  VERBENA_TRY(devices, inventory_.find(settings, live_rules_));
+  connection.devices = devices;
+  connection.rules = settings.faults;
+  for (const faults::Rule& rule : live_rules_) faults::add_rule(connection.rules, rule);
+
+  if (request.ask == Ask::open_session) {
+    connection.session.emplace().ports = *devices;
+    connection.session->tap = std::make_shared<ucma::MessageTap>(settings.seed, connection.rules);
+    return Answer{};
+  }
+  VERBENA_TRY(slot,
+              fabric_.join({std::move(descriptors[0]), std::move(descriptors[1])},
+                           {connection.pid, std::move(descriptors[2]), std::move(descriptors[3])}));
+  connection.slot = slot;
+  return Answer{{.number = slot}};
+}
+
+Result<Answer> Daemon::respond_in_session(ucma::Session& session, const Request& request,
+                                          Descriptors& descriptors) {
+  const std::uint32_t channel = request.number;
+  if (request.ask == Ask::run_command)
+    return ucma::run_command(switchboard_, session, channel, request.data.view());
+  if (request.ask != Ask::open_channel || descriptors.size() != 1)
+    return refuse(EPROTO, "the request is not one for a session");
+  session.channels.try_emplace(
+      channel, loop_, std::move(descriptors[0]),
+      [this, &session, channel] { ucma::close_channel(switchboard_, session, channel); });
+  return Answer{};
+}
+
+Result<Answer> Daemon::respond_to_member(Connection& connection, const Request& request) {
+  const Slot slot = *connection.slot;
+  const std::string set{request.text.view()};
+  switch (request.ask) {
+    case Ask::list_faults: {
+      std::string lines;
+      for (const faults::Rule& rule : connection.rules)
+        lines += text("{} {}\n", rule.serial, rule.text);
+      return Answer{.attachment = {lines.begin(), lines.end()}};
+    }
+    case Ask::find_process:
+      if (const MailboxAccess* found = fabric_.find(static_cast<Slot>(request.number)))
+        return Answer{{}, {found->file.get(), found->doorbell.get()}};
+      return refuse(ENOENT, "no process has slot {}", request.number);
+    case Ask::borrow_socket: {
+      VERBENA_TRY(lease, wire_.lease({request.address, request.number}));
+      VERBENA_TRY(socket, lease->socket_for(slot));
+      connection.leases.insert(lease);
+      return Answer{{}, {socket}};
+    }
+    case Ask::enlist:
+      VERBENA_CHECK(fabric_.enlist(slot, set, static_cast<control::Condition>(request.number)));
+      return Answer{};
+    case Ask::withdraw:
+      fabric_.withdraw(slot, set);
+      return Answer{};
+    case Ask::list_members:
+      return Answer{{.members = fabric_.members(set)}};
+    default:
+      return refuse(EPROTO, "the request is not one that a member can make");
+  }
+}
+
+/// The asker hangs up at once, since a shell would trip over a descriptor of ours. So the daemon
+/// watches the process itself, to know how long the tree is needed.
+Result<Answer> Daemon::find_tree(const Connection& connection, const Request& request) {
+  VERBENA_TRY(ports, find_devices(connection, request));
+  VERBENA_TRY(root, trees_.find(*ports));
+  trees_.show(fabric_.counters());
+  const pid_t pid = connection.pid;
+  if (os::Descriptor process{static_cast<int>(syscall(SYS_pidfd_open, pid, 0))}) {
+    TreeReader& reader =
+        tree_readers_
+            .try_emplace(pid, loop_, std::move(process), [this, pid] { tree_readers_.erase(pid); })
+            .first->second;
+    if (request.number != 0) reader.reads_counters = true;
+  }
+  return Answer{{.text = {root}}};
+}
+
+Result<Answer> Daemon::open_capture(Connection& connection, Descriptors& descriptors) {
+  if (descriptors.size() != 1 || connection.capture)
+    return refuse(EPROTO, "a process has one capture");
+  VERBENA_TRY(file, captures_.open(std::move(descriptors[0])));
+  connection.capture = file;
+  if (connection.session) connection.session->tap->record_in(file);
+  return Answer{{}, {file->inlet()}};
+}
+
+Result<Answer> Daemon::add_faults(std::string_view written) {
+  VERBENA_TRY(added, faults::parse_rules(written));
+  for (faults::Rule& rule : added) rule.serial = next_serial_++;
+  const auto add = [&](faults::Rules& rules) {
+    for (const faults::Rule& rule : added) faults::add_rule(rules, rule);
+  };
+  faults::Rules together = live_rules_;
+  add(together);
+  VERBENA_CHECK(faults::parse_rules(to_string(together)));
+  change_rules(add);
+  return survey();
+}
+
+void Daemon::change_rules(const std::function<void(faults::Rules&)>& change) {
+  change(live_rules_);
+  for (auto& [fd, connection] : connections_) {
+    change(connection.rules);
+    if (connection.session) connection.session->tap->injector.adopt(connection.rules);
+  }
+  inventory_.change_rules(change);
+  fabric_.announce_news();
+}
+
+Answer Daemon::survey() {
+  captures_.flush();
+  return {{.number = static_cast<std::uint32_t>(getpid()),
+           .members = fabric_.slots(),
+           .text = {to_string(live_rules_)}}};
+}
+
+}  // namespace verbena

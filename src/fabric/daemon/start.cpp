@@ -1,0 +1,61 @@
+#include "fabric/daemon/start.hpp"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+
+#include <csignal>
+
+#include "fabric/daemon/daemon.hpp"
+
+namespace verbena {
+namespace {
+
+/// Lets go of all that came from the program that started us. A pipe held open here would keep
+/// whoever reads that program's output waiting.
+Result<os::Descriptor> leave_starter() {
+  int is_listening = 0;
+  socklen_t size = sizeof is_listening;
+  if (getsockopt(STDIN_FILENO, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size) != 0 ||
+      is_listening == 0) {
+    return refuse(ENOTSOCK, "the daemon starts by itself when a program needs it; use verbena run");
+  }
+  closefrom(STDERR_FILENO + 1);
+  os::Descriptor listener{fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)};
+  const int null = open("/dev/null", O_RDWR);
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) dup2(null, standard);
+  if (chdir("/") != 0) return os::failed_to("leave the working folder");
+  umask(S_IWGRP | S_IWOTH);
+
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  descriptors.rlim_cur = descriptors.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &descriptors);
+  return listener;
+}
+
+Result<os::Descriptor> catch_ending_signals() {
+  sigset_t ending;
+  sigemptyset(&ending);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&ending, signal);
+  sigprocmask(SIG_SETMASK, &ending, nullptr);
+  return os::adopt(signalfd(-1, &ending, SFD_CLOEXEC), "watch for signals");
+}
+
+}  // namespace
+
+Result<> run_daemon() {
+  VERBENA_TRY(listener, leave_starter());
+  VERBENA_TRY(signals, catch_ending_signals());
+  VERBENA_TRY(epoll, os::make_epoll());
+  VERBENA_TRY(wire_epoll, os::make_epoll());
+  VERBENA_TRY(interface_news, os::watch_interfaces());
+  Daemon{std::move(epoll), std::move(wire_epoll), std::move(listener), std::move(signals),
+         std::move(interface_news)}
+      .run();
+  os::ScratchFolder::remove_abandoned();
+  return {};
+}
+
+}  // namespace verbena

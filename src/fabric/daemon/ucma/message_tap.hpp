@@ -1,0 +1,41 @@
+#pragma once
+
+#include "lab/faults/tap.hpp"
+#include "protocol/cm/connection.hpp"
+
+namespace verbena::ucma {
+
+/// A process's fault rules and capture, for the messages that the daemon sends and gets on its
+/// behalf.
+class MessageTap {
+ public:
+  /// Where messages go on to.
+  class Outlet final : public faults::Outlet {
+   public:
+    explicit Outlet(std::function<void(const cm::Message&)> taker) : take{std::move(taker)} {}
+    void deliver(Instant now, const faults::Parcel& parcel) override;
+
+    std::function<void(const cm::Message&)> take;
+  };
+
+  MessageTap(std::uint64_t seed, const faults::Rules& rules) : injector{seed, rules} {}
+
+  faults::Injector injector;
+  std::uint32_t messages_lost = 0;
+  std::string last_loss;  ///< The rule.
+
+  /// Before any message has passed.
+  void record_in(std::shared_ptr<faults::Recorder> recorder);
+  bool is_needed() const { return recorder_ != nullptr || injector.has(faults::Occasion::packet); }
+
+  void pass(Instant now, const cm::Message& message, std::string_view device,
+            faults::Direction direction, Outlet& outlet);
+  void release(Instant now) { tap_.release(now); }
+  Instant next_deadline() const { return tap_.next_deadline(); }
+
+ private:
+  std::shared_ptr<faults::Recorder> recorder_;
+  faults::Tap tap_{nullptr};
+};
+
+}  // namespace verbena::ucma

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "fabric/daemon/ucma/identifier.hpp"
+
+namespace verbena::ucma {
+
+/// Which ids hold which ports, in every port space of a fabric, by the kernel's rules.
+class PortTable {
+ public:
+  /// Claims `id.source`. If its port is zero, picks one and stores it there.
+  Result<> claim(Identifier& id);
+  /// A listener shares its address with nobody, whatever its options say.
+  Result<> check_can_listen(const Identifier& id) const;
+  void release(Identifier& id);
+
+  /// The listeners that would take a connection to `destination`.
+  std::vector<Identifier*> listeners(std::uint16_t port_space,
+                                     const cm::Endpoint& destination) const;
+  /// Whether an id has only just been bound to the port, and so may be about to listen.
+  bool expects_listener(Instant now, std::uint16_t port_space, std::uint16_t port) const;
+
+ private:
+  using Key = std::pair<std::uint16_t, std::uint16_t>;
+
+  Result<> check(const Identifier& id, bool may_reuse) const;
+
+  std::map<Key, std::vector<Identifier*>> holders_;
+};
+
+}  // namespace verbena::ucma

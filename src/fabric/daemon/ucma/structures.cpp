@@ -1,0 +1,192 @@
+#include "fabric/daemon/ucma/structures.hpp"
+
+namespace verbena::ucma {
+namespace {
+
+using cm::Transport;
+
+constexpr std::uint8_t kExactly = 2;  // The selector of a path record's field.
+
+ib_uverbs_ah_attr address_vector(const Port& port, const Envelope& path) {
+  ib_uverbs_ah_attr vector{.grh = {.flow_label = path.flow_label,
+                                   .sgid_index = port.index_of(path.source),
+                                   .hop_limit = path.hop_limit,
+                                   .traffic_class = path.traffic_class},
+                           .dlid = path.destination_lid,
+                           .is_global = static_cast<std::uint8_t>(port.kind == LinkKind::roce ||
+                                                                  path.destination.is_multicast()),
+                           .port_num = Port::kNumber};
+  std::ranges::copy(path.destination.bytes, vector.grh.dgid);
+  return vector;
+}
+
+sockaddr_in6 socket_address(const cm::Endpoint& endpoint, const Binding& device) {
+  const bool needs_scope = endpoint.address.is_link_local() && device.port != nullptr;
+  const os::SocketAddress address{endpoint.address, endpoint.port,
+                                  needs_scope ? device.interface() : 0};
+  sockaddr_in6 room{};
+  std::memcpy(&room, address.get(), address.size());
+  return room;
+}
+
+ibv_mtu path_mtu(const Identifier& id) {
+  return id.connection && id.transport != Transport::ud ? static_cast<ibv_mtu>(id.proposal.mtu)
+                                                        : id.device.port->mtu;
+}
+
+/// XRC's active end only sends, and its passive end only receives.
+bool responds(const Identifier& id) {
+  return id.transport == Transport::rc || (id.transport == Transport::xrc && id.is_passive);
+}
+bool requests(const Identifier& id) {
+  return id.transport == Transport::rc || (id.transport == Transport::xrc && !id.is_passive);
+}
+
+ib_uverbs_qp_attr for_init(const Identifier& id) {
+  ib_uverbs_qp_attr wanted{.qp_attr_mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT,
+                           .port_num = Port::kNumber};
+  if (id.transport == Transport::ud) {
+    wanted.qp_attr_mask |= IBV_QP_QKEY;
+    wanted.qkey = kUdpQkey;
+    return wanted;
+  }
+  wanted.qp_attr_mask |= IBV_QP_ACCESS_FLAGS;
+  if (id.connection) wanted.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  if (id.connection && id.ours.responder_resources > 0)
+    wanted.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+  return wanted;
+}
+
+ib_uverbs_qp_attr for_rtr(const Identifier& id) {
+  constexpr unsigned kPath = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+  return {.qp_attr_mask =
+              kPath | (responds(id) ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0U),
+          .path_mtu = path_mtu(id),
+          .rq_psn = id.ours.receive_psn,
+          .dest_qp_num = id.theirs->qpn,
+          .ah_attr = address_vector(*id.device.port, id.device.path),
+          .max_dest_rd_atomic = id.ours.responder_resources};
+}
+
+ib_uverbs_qp_attr for_rts(const Identifier& id) {
+  constexpr unsigned kRetries = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+  return {.qp_attr_mask = IBV_QP_SQ_PSN |
+                          (id.transport != Transport::uc ? unsigned{IBV_QP_TIMEOUT} : 0) |
+                          (requests(id) ? kRetries : 0),
+          .sq_psn = id.theirs->receive_psn,
+          .max_rd_atomic = id.ours.initiator_depth,
+          .timeout = id.ack_timeout.value_or(id.proposal.ack_timeout),
+          .retry_cnt = id.proposal.retry_count,
+          .rnr_retry = id.theirs->rnr_retry_count};
+}
+
+}  // namespace
+
+Result<cm::Endpoint> read_address(const void* socket_address) {
+  const auto address = os::SocketAddress::from(static_cast<const sockaddr*>(socket_address));
+  if (!address)
+    return refuse(EAFNOSUPPORT, "the address is neither AF_INET nor AF_INET6; use one of those");
+  return cm::Endpoint{address->gid(), address->port()};
+}
+
+Result<cm::Terms> read_terms(const rdma_ucm_conn_param& parameters, std::size_t room) {
+  if (parameters.private_data_len > room) {
+    return refuse(EINVAL, "the private data has {} bytes, but this message takes {}; send less",
+                  parameters.private_data_len, room);
+  }
+  return cm::Terms{.qpn = parameters.qp_num & kMax24Bits,
+                   .qkey = kUdpQkey,
+                   .responder_resources = parameters.responder_resources,
+                   .initiator_depth = parameters.initiator_depth,
+                   .rnr_retry_count = std::min(parameters.rnr_retry_count, cm::kMaxRetryCount),
+                   .flow_control = parameters.flow_control != 0,
+                   .has_srq = parameters.srq != 0,
+                   .private_data = {parameters.private_data,
+                                    parameters.private_data + parameters.private_data_len}};
+}
+
+rdma_ucm_conn_param show_terms(const cm::Terms& terms, std::uint8_t retry_count) {
+  rdma_ucm_conn_param shown{
+      .qp_num = terms.qpn,
+      .private_data_len = static_cast<std::uint8_t>(terms.private_data.size()),
+      .srq = static_cast<std::uint8_t>(terms.has_srq),
+      .responder_resources = terms.initiator_depth,
+      .initiator_depth = terms.responder_resources,
+      .flow_control = static_cast<std::uint8_t>(terms.flow_control),
+      .retry_count = retry_count,
+      .rnr_retry_count = terms.rnr_retry_count};
+  std::ranges::copy(terms.private_data, shown.private_data);
+  return shown;
+}
+
+rdma_ucm_ud_param show_datagram_terms(const cm::Terms& terms, const Port& port,
+                                      const Envelope& path) {
+  rdma_ucm_ud_param shown{.qp_num = terms.qpn,
+                          .qkey = terms.qkey,
+                          .ah_attr = address_vector(port, path),
+                          .private_data_len = static_cast<std::uint8_t>(terms.private_data.size())};
+  std::ranges::copy(terms.private_data, shown.private_data);
+  return shown;
+}
+
+rdma_ucm_query_route_resp describe_route(const Identifier& id) {
+  using enum Identifier::State;
+  rdma_ucm_query_route_resp route{.ibdev_index = UINT32_MAX};
+  if (id.state == idle) return route;
+  route.src_addr = socket_address(id.source, id.device);
+  if (id.state != bound && id.state != listening)
+    route.dst_addr = socket_address(id.destination, id.device);
+  if (id.device.port == nullptr) return route;
+
+  const Envelope& path = id.device.path;
+  route.node_guid = big_endian(id.device.port->guid);
+  route.port_num = Port::kNumber;
+  if (id.is_iwarp()) return route;
+  route.num_paths = id.state == routed || id.state == connecting ? 1 : 0;
+  route.ib_route[0] = {.dlid = big_endian(path.destination_lid),
+                       .slid = big_endian(path.source_lid),
+                       .flow_label = big_endian(path.flow_label),
+                       .reversible = 1,
+                       .mtu = path_mtu(id),
+                       .pkey = big_endian(id.device.port->pkeys[0]),
+                       .hop_limit = path.hop_limit,
+                       .traffic_class = path.traffic_class,
+                       .numb_path = 1,
+                       .mtu_selector = kExactly,
+                       .rate_selector = kExactly,
+                       .rate = IBV_RATE_100_GBPS,
+                       .packet_life_time_selector = kExactly,
+                       .packet_life_time = kDefaultAckTimeout - 1};
+  std::ranges::copy(path.source.bytes, route.ib_route[0].sgid);
+  std::ranges::copy(path.destination.bytes, route.ib_route[0].dgid);
+  return route;
+}
+
+Result<ib_uverbs_qp_attr> qp_attributes(const Identifier& id, std::uint32_t state) {
+  if (id.device.port == nullptr)
+    return refuse(EINVAL, "the id has no device yet; resolve or bind an address first");
+  if (id.is_iwarp()) {
+    // The connection itself takes the queue pair to RTS.
+    if (state == IBV_QPS_RTS) return ib_uverbs_qp_attr{.qp_state = state};
+    return ib_uverbs_qp_attr{.qp_attr_mask = IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PORT,
+                             .qp_state = state,
+                             .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+                             .port_num = Port::kNumber};
+  }
+  const bool needs_peer =
+      id.transport != Transport::ud && (state == IBV_QPS_RTR || state == IBV_QPS_RTS);
+  if (state > IBV_QPS_ERR || (needs_peer && !id.theirs)) {
+    return refuse(
+        EINVAL,
+        "the attributes for state {} are not known; wait for the peer's request or response",
+        state);
+  }
+  ib_uverbs_qp_attr wanted = !needs_peer            ? for_init(id)
+                             : state == IBV_QPS_RTR ? for_rtr(id)
+                                                    : for_rts(id);
+  wanted.qp_attr_mask |= IBV_QP_STATE;
+  wanted.qp_state = state;
+  return wanted;
+}
+
+}  // namespace verbena::ucma

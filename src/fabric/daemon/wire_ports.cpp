@@ -1,0 +1,53 @@
+#include "fabric/daemon/wire_ports.hpp"
+
+#include <fcntl.h>
+
+namespace verbena {
+
+WirePorts::WirePorts(EventLoop& loop, os::Descriptor epoll,
+                     std::function<void(const cm::Message&)> on_message)
+    : on_message_{std::move(on_message)},
+      link_{*this, false, std::move(epoll)},
+      watch_{loop, link_.fd(), [this] {
+               link_.receive(true);
+               // Only now, since handling a message may close the port that it came through.
+               for (const cm::Message& message : std::exchange(arrived_, {})) on_message_(message);
+             }} {}
+
+Result<WirePorts::Lease> WirePorts::lease(const LocalAddress& address) {
+  if (const auto found = ports_.find(address); found != ports_.end()) return found->second.lock();
+  VERBENA_TRY(port, RocePort::open(address));
+  VERBENA_TRY(socket, port.socket_for(slot_of(wire::kManagementQpn)));
+  VERBENA_TRY(copy, os::adopt(fcntl(socket, F_DUPFD_CLOEXEC, 0), "copy a socket"));
+  VERBENA_CHECK(link_.add_inlet({std::move(copy), address.gid, address.gid}));
+
+  const Lease lease{new RocePort{std::move(port)}, [this, address](const RocePort* closing) {
+                      link_.forget(address);
+                      ports_.erase(address);
+                      delete closing;
+                    }};
+  ports_[address] = lease;
+  return lease;
+}
+
+void WirePorts::send(const cm::Message& message) {
+  const Envelope& envelope = message.way.envelope;
+  const auto port = ports_.lower_bound({envelope.source, 0});
+  if (port == ports_.end() || port->first.gid != envelope.source) return;
+
+  wire::OutPacket packet{.header = wire::management_header(std::exchange(next_psn_, next_psn_ + 1)),
+                         .envelope = &envelope};
+  packet.payload.append(message.mad.bytes());
+  link_.send_once(port->first, packet);
+}
+
+void WirePorts::on_packet(const wire::Packet& packet) {
+  const wire::Header& header = packet.header;
+  if (header.opcode != wire::management_header({}).opcode ||
+      header.destination != wire::kManagementQpn || header.qkey != wire::kManagementQkey)
+    return;
+  if (const auto mad = wire::Mad::parse(packet.payload))
+    arrived_.push_back({{*packet.envelope, true}, *mad});
+}
+
+}  // namespace verbena

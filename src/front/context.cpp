@@ -1,0 +1,169 @@
+#include "front/context.hpp"
+
+#include <fcntl.h>
+
+#include "front/cq.hpp"
+#include "front/qp.hpp"
+#include "front/srq.hpp"
+#include "protocol/verbs/identity.hpp"
+
+namespace verbena::front {
+namespace {
+
+struct Device : ibv_device {
+  /// Vendor libraries look behind a device for a pointer to their own tables. Zeros say "not
+  /// yours".
+  std::array<void*, 32> private_part{};
+};
+
+Device make_device(const Port& port) {
+  Device device{};
+  device.node_type = port.is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
+  device.transport_type = port.is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+  const std::string verbs_name = identity::verbs_device(port);
+  port.name.copy(device.name, sizeof device.name - 1);
+  verbs_name.copy(device.dev_name, sizeof device.dev_name - 1);
+  ("/sys/class/infiniband_verbs/" + verbs_name).copy(device.dev_path, sizeof device.dev_path - 1);
+  ("/sys/class/infiniband/" + port.name).copy(device.ibdev_path, sizeof device.ibdev_path - 1);
+  return device;
+}
+
+/// Always at the same addresses, since librdmacm compares lists by them.
+std::span<Device> devices() {
+  static std::array<Device, limits::kDevices> all = [] {
+    std::array<Device, limits::kDevices> made{};
+    std::ranges::transform(engine().ports(), made.begin(), make_device);
+    return made;
+  }();
+  return std::span{all}.first(engine().ports().size());
+}
+
+Result<const Port*> port_of(const ibv_device* device) {
+  VERBENA_CHECK(start_engine());
+  for (const Port& port : engine().ports()) {
+    if (&devices()[port.index] == device) return &port;
+  }
+  return refuse(ENODEV, "{} is not a device; take one from ibv_get_device_list",
+                static_cast<const void*>(device));
+}
+
+template <class T>
+void acknowledge(const void* element) {
+  if (const auto source = registry().find<T>(element)) (*source)->acknowledge_async_event();
+}
+
+}  // namespace
+
+Context::Context(ibv_device* device, const Port& port, EventQueue events, os::Descriptor command_fd)
+    : Resource{*this, kKind},
+      port_{port},
+      events_{std::move(events)},
+      command_fd_{std::move(command_fd)} {
+  verbs_.sz = sizeof verbs_;
+  verbs_.context = {.device = device,
+                    .cmd_fd = command_fd_.get(),
+                    .async_fd = events_.fd(),
+                    .num_comp_vectors = limits::kCompletionVectors,
+                    .abi_compat = __VERBS_ABI_IS_EXTENDED};
+  for (const auto add :
+       {add_query_operations, add_domain_operations, add_memory_operations,
+        add_device_memory_operations, add_cq_operations, add_srq_operations, add_xrcd_operations,
+        add_qp_operations, add_posting_operations, add_unsupported_operations}) {
+    add(verbs_);
+  }
+}
+
+void Context::on_async_event(ibv_event_type type) { events_.push({nullptr, type, nullptr}); }
+
+Result<> Context::check_present() const {
+  if (!is_removed_) return {};
+  return refuse(
+      EIO,
+      "{} has been unplugged; destroy what was made on it, close it and list the devices again",
+      port_.name);
+}
+
+Result<> Context::retire(bool /*is_forced*/) {
+  engine().close_device(*this);
+  return {};
+}
+
+VERBENA_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
+  if (num_devices != nullptr) *num_devices = 0;
+  const Result<> started = run_verb(start_engine);  // First, since it knows the fault rules.
+  return pointer_verb("ibv_get_device_list", [&]() -> Result<ibv_device**> {
+    if (!started) return tl::unexpected{started.error()};
+    const std::vector<bool> present = engine().find_present();
+    auto* const list = new ibv_device* [devices().size() + 1] {};
+    int count = 0;
+    for (std::size_t index = 0; index < present.size(); ++index) {
+      if (present[index]) list[count++] = &devices()[index];
+    }
+    if (num_devices != nullptr) *num_devices = count;
+    return list;
+  });
+}
+
+VERBENA_EXPORT void ibv_free_device_list(ibv_device** list) { delete[] list; }
+
+VERBENA_EXPORT const char* ibv_get_device_name(ibv_device* device) {
+  return device != nullptr ? device->name : nullptr;
+}
+
+VERBENA_EXPORT __be64 ibv_get_device_guid(ibv_device* device) {
+  const auto port = port_of(device);
+  return port ? big_endian((*port)->guid) : 0;
+}
+
+/// There is no kernel device, and an index would send programs to ask the kernel about one.
+VERBENA_EXPORT int ibv_get_device_index(ibv_device* /*device*/) { return -1; }
+
+VERBENA_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
+  return pointer_verb("ibv_open_device", [&]() -> Result<ibv_context*> {
+    VERBENA_TRY(port, port_of(device));
+    VERBENA_TRY(events, EventQueue::create());
+    VERBENA_TRY(command_fd, os::adopt(open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"));
+    auto context =
+        std::make_unique<Context>(device, *port, std::move(events), std::move(command_fd));
+    VERBENA_CHECK(engine().open_device(*port, *context));
+    return registry().add<ibv_context>(std::move(context), {});
+  });
+}
+
+VERBENA_EXPORT int ibv_close_device(ibv_context* context) {
+  return status_verb("ibv_close_device", [&]() -> Result<> {
+    VERBENA_FIND(Context, device, context);
+    if (Sanitizer* const sanitizer = engine().sanitizer()) {
+      const Engine::Hold hold{engine()};
+      sanitizer->on_leftovers(registry().list_objects(&device), "on a device that was closed");
+    }
+    registry().destroy_all(device);
+    return {};
+  });
+}
+
+VERBENA_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  const auto device = not_null(event).and_then([&] { return registry().find<Context>(context); });
+  if (!device) return report("ibv_get_async_event", device.error()), -1;
+  const auto taken = (*device)->events().take();
+  if (!taken) return -1;
+  event->event_type = taken->type;
+  event->element.qp = static_cast<ibv_qp*>(taken->element);
+  if (taken->element == nullptr) event->element.port_num = Port::kNumber;
+  return 0;
+}
+
+VERBENA_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
+  if (event == nullptr) return;
+  switch (event->event_type) {
+    case IBV_EVENT_CQ_ERR:
+      return acknowledge<Cq>(event->element.cq);
+    case IBV_EVENT_SRQ_ERR:
+    case IBV_EVENT_SRQ_LIMIT_REACHED:
+      return acknowledge<Srq>(event->element.srq);
+    default:
+      return acknowledge<Qp>(event->element.qp);  // A port's number is no QP.
+  }
+}
+
+}  // namespace verbena::front

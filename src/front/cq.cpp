@@ -1,0 +1,252 @@
+#include "front/cq.hpp"
+
+#include "os/clock.hpp"
+
+namespace verbena::front {
+namespace {
+
+constexpr std::uint64_t kTimestampFields =
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+constexpr std::uint64_t kReadableFields =
+    kTimestampFields | IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG;
+
+bool has_flag(const ibv_cq_init_attr_ex& attributes, ibv_create_cq_attr_flags flag) {
+  return (attributes.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 &&
+         (attributes.flags & flag) != 0;
+}
+
+Result<ibv_cq_ex*> create(ibv_context* context, const ibv_cq_init_attr_ex* attributes) {
+  VERBENA_FIND(Context, device, context);
+  VERBENA_CHECK(not_null(attributes));
+  const std::uint32_t mask = attributes->comp_mask;
+  VERBENA_CHECK(
+      check_range("cqe", static_cast<int>(attributes->cqe), 1, device.model().completions));
+  VERBENA_CHECK(check_range("comp_vector", static_cast<int>(attributes->comp_vector), 0,
+                            limits::kCompletionVectors - 1));
+  VERBENA_CHECK(check_mask("comp_mask", mask,
+                           IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, EINVAL));
+  VERBENA_CHECK(check_mask("wc_flags", attributes->wc_flags, kReadableFields));
+  if ((attributes->wc_flags & kTimestampFields) != 0)
+    VERBENA_CHECK(device.model().require(kTimestamps));
+  if ((mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0) {
+    VERBENA_CHECK(
+        check_mask("flags", attributes->flags,
+                   IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN));
+  }
+  VERBENA_TRY(channel, registry().find_optional<Channel>(attributes->channel, device));
+  const bool has_parent = (mask & IBV_CQ_INIT_ATTR_MASK_PD) != 0;
+  VERBENA_TRY(parent, registry().find_optional<Pd>(has_parent ? attributes->parent_domain : nullptr,
+                                                   device));
+  if (has_parent && (parent == nullptr || !parent->is_parent())) {
+    return refuse(EINVAL, "parent_domain must be one from ibv_alloc_parent_domain");
+  }
+  return registry().add<ibv_cq_ex>(std::make_unique<Cq>(device, *attributes, channel, parent),
+                                   {&device, channel, parent});
+}
+
+ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
+  return pointer_verb("ibv_create_cq_ex", [&] { return create(context, attributes); });
+}
+
+int poll_cq(ibv_cq* cq, int most, ibv_wc* out) {
+  if (most < 0 || (most > 0 && out == nullptr)) [[unlikely]] {
+    return -report("ibv_poll_cq", {EINVAL, "num_entries is negative, or wc is NULL"});
+  }
+  if (const auto allowed = engine().check_call("ibv_poll_cq"); !allowed) [[unlikely]]
+    return -report("ibv_poll_cq", allowed.error());
+  return static_cast<int>(
+      Cq::of(cq).poll(static_cast<std::uint32_t>(most),
+                      [&](const Completion& completion) { *out++ = completion.wc; }));
+}
+
+int req_notify_cq(ibv_cq* cq, int solicited_only) {
+  if (const auto allowed = engine().check_call("ibv_req_notify_cq"); !allowed)
+    return report("ibv_req_notify_cq", allowed.error());
+  const Engine::Hold hold{engine()};
+  engine().arm(Cq::of(cq).queue(), solicited_only != 0);
+  return 0;
+}
+
+int modify_cq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
+  return errno_verb("ibv_modify_cq", [&]() -> Result<> {
+    VERBENA_FIND(Cq, found, cq);
+    VERBENA_CHECK(not_null(attributes));
+    VERBENA_CHECK(check_mask("attr_mask", attributes->attr_mask, IBV_CQ_ATTR_MODERATE, EINVAL));
+    if (attributes->attr_mask == 0) return {};
+    const Engine::Hold hold{engine()};
+    found.queue().moderate(attributes->moderate.cq_count, 1us * attributes->moderate.cq_period);
+    return {};
+  });
+}
+
+}  // namespace
+
+Cq::Cq(Context& device, const ibv_cq_init_attr_ex& attributes, Channel* notified, Pd* parent)
+    : EventSource{device, kKind, static_cast<ibv_cq_ex*>(this)},
+      ibv_cq_ex{.context = device.handle(),
+                .channel = notified,
+                .cq_context = attributes.cq_context,
+                .handle = serial()},
+      queue_{attributes.cqe,
+             {.number = serial(),
+              .single_threaded = has_flag(attributes, IBV_CREATE_CQ_ATTR_SINGLE_THREADED),
+              .ignore_overrun = has_flag(attributes, IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
+              .storage = parent != nullptr ? parent->storage() : nullptr},
+             *this,
+             engine().notices()},
+      channel_{notified},
+      is_single_threaded_{has_flag(attributes, IBV_CREATE_CQ_ATTR_SINGLE_THREADED)} {
+  cqe = static_cast<int>(queue_.capacity());
+  if (channel_ != nullptr) ++std::atomic_ref{channel_->refcnt};
+  add_extended_polling();
+}
+
+bool Cq::take_current() {
+  if (poll(1, [this](const Completion& completion) { current_ = completion; }) == 0) return false;
+  wr_id = current_.wc.wr_id;
+  status = current_.wc.status;
+  return true;
+}
+
+void Cq::add_extended_polling() {
+  start_poll = [](ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
+    if (attributes != nullptr && attributes->comp_mask != 0) {
+      return report("ibv_start_poll", {EINVAL, "comp_mask must be 0"});
+    }
+    if (!of(cq).is_single_threaded_) of(cq).batch_.lock();
+    if (of(cq).take_current()) return 0;
+    cq->end_poll(cq);
+    return ENOENT;
+  };
+  next_poll = [](ibv_cq_ex* cq) { return of(cq).take_current() ? 0 : ENOENT; };
+  end_poll = [](ibv_cq_ex* cq) {
+    if (!of(cq).is_single_threaded_) of(cq).batch_.unlock();
+  };
+
+  read_opcode = [](ibv_cq_ex* cq) { return of(cq).current_.wc.opcode; };
+  read_vendor_err = [](ibv_cq_ex* cq) { return of(cq).current_.wc.vendor_err; };
+  read_byte_len = [](ibv_cq_ex* cq) { return of(cq).current_.wc.byte_len; };
+  read_imm_data = [](ibv_cq_ex* cq) { return of(cq).current_.wc.imm_data; };
+  read_qp_num = [](ibv_cq_ex* cq) { return of(cq).current_.wc.qp_num; };
+  read_src_qp = [](ibv_cq_ex* cq) { return of(cq).current_.wc.src_qp; };
+  read_wc_flags = [](ibv_cq_ex* cq) { return of(cq).current_.wc.wc_flags; };
+  read_slid = [](ibv_cq_ex* cq) -> std::uint32_t { return of(cq).current_.wc.slid; };
+  read_sl = [](ibv_cq_ex* cq) { return of(cq).current_.wc.sl; };
+  read_dlid_path_bits = [](ibv_cq_ex* cq) { return of(cq).current_.wc.dlid_path_bits; };
+  read_completion_ts = [](ibv_cq_ex* cq) {
+    return static_cast<std::uint64_t>(of(cq).current_.time.time_since_epoch().count());
+  };
+  read_completion_wallclock_ns = [](ibv_cq_ex* cq) {
+    const Duration age = os::now() - of(cq).current_.time;
+    return static_cast<std::uint64_t>(
+        (std::chrono::system_clock::now().time_since_epoch() - age).count());
+  };
+  // No packet of this device has a stripped VLAN, matches a flow or carries a tag.
+  read_cvlan = [](ibv_cq_ex*) { return std::uint16_t{0}; };
+  read_flow_tag = [](ibv_cq_ex*) { return std::uint32_t{0}; };
+  read_tm_info = [](ibv_cq_ex*, ibv_wc_tm_info* info) { *info = {}; };
+}
+
+void Cq::tell_sanitizer() {
+  const Engine::Hold hold{engine()};
+  engine().sanitizer()->on_completion();
+}
+
+void Cq::on_overrun() {
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_overrun(queue_);
+}
+
+void Cq::on_completion_event() {
+  if (channel_ == nullptr) return;
+  channel_->events().push({static_cast<ibv_cq_ex*>(this), {}, &unacknowledged_completions_});
+}
+
+Result<> Cq::retire(bool /*is_forced*/) {
+  const Engine::Hold hold{engine()};
+  queue_.retire();
+  forget_async_events();
+  if (channel_ == nullptr) return {};
+  channel_->events().forget(static_cast<ibv_cq_ex*>(this));
+  --std::atomic_ref{channel_->refcnt};
+  return {};
+}
+
+void Cq::wait_for_acknowledgements() {
+  unacknowledged_completions_.wait(label(), "ibv_ack_cq_events");
+  EventSource::wait_for_acknowledgements();
+}
+
+void Cq::after_fork_in_child() {
+  EventSource::after_fork_in_child();
+  unacknowledged_completions_.forget();
+  queue_.forget_pollers();
+  std::construct_at(&batch_);
+}
+
+void add_cq_operations(verbs_context& verbs) {
+  verbs.create_cq_ex = create_cq_ex;
+  verbs.modify_cq = modify_cq;
+  verbs.context.ops.poll_cq = poll_cq;
+  verbs.context.ops.req_notify_cq = req_notify_cq;
+}
+
+VERBENA_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+  return pointer_verb("ibv_create_comp_channel", [&]() -> Result<ibv_comp_channel*> {
+    VERBENA_FIND(Context, device, context);
+    VERBENA_TRY(events, EventQueue::create());
+    return registry().add<ibv_comp_channel>(std::make_unique<Channel>(device, std::move(events)),
+                                            {&device});
+  });
+}
+
+VERBENA_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  return errno_verb("ibv_destroy_comp_channel",
+                    [&] { return registry().destroy<Channel>(channel); });
+}
+
+VERBENA_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context,
+                                     ibv_comp_channel* channel, int comp_vector) {
+  const ibv_cq_init_attr_ex attributes{.cqe = static_cast<std::uint32_t>(cqe),
+                                       .cq_context = cq_context,
+                                       .channel = channel,
+                                       .comp_vector = static_cast<std::uint32_t>(comp_vector)};
+  return ibv_cq_ex_to_cq(
+      pointer_verb("ibv_create_cq", [&] { return create(context, &attributes); }));
+}
+
+VERBENA_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
+  return errno_verb("ibv_resize_cq", [&]() -> Result<> {
+    VERBENA_FIND(Cq, found, cq);
+    VERBENA_CHECK(check_range("cqe", cqe, 1, found.owner().model().completions));
+    auto ring =
+        CompletionQueue::make_ring(static_cast<std::uint32_t>(cqe), found.queue().storage());
+    const Engine::Hold hold{engine()};
+    VERBENA_CHECK(found.queue().resize(static_cast<std::uint32_t>(cqe), ring));
+    found.cqe = static_cast<int>(found.queue().capacity());
+    return {};
+  });
+}
+
+VERBENA_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
+  return errno_verb("ibv_destroy_cq", [&] { return registry().destroy<Cq>(cq); });
+}
+
+VERBENA_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
+  const auto found =
+      not_null(cq, cq_context).and_then([&] { return registry().find<Channel>(channel); });
+  if (!found) return report("ibv_get_cq_event", found.error()), -1;
+  const auto event = (*found)->events().take();
+  if (!event) return -1;
+  *cq = static_cast<ibv_cq*>(event->element);
+  *cq_context = (*cq)->cq_context;
+  return 0;
+}
+
+VERBENA_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
+  errno_verb("ibv_ack_cq_events", [&] {
+    return registry().find<Cq>(cq).map(
+        [&](Cq* found) { found->acknowledge_completion_events(nevents); });
+  });
+}
+
+}  // namespace verbena::front

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "front/pd.hpp"
+
+namespace verbena::front {
+
+class Channel final : public Resource, public ibv_comp_channel {
+ public:
+  static constexpr Kind kKind{"completion channel", limits::kCompletionQueues};
+
+  Channel(Context& device, EventQueue events)
+      : Resource{device, kKind},
+        ibv_comp_channel{device.handle(), events.fd(), 0},
+        events_{std::move(events)} {}
+
+  EventQueue& events() { return events_; }
+  void after_fork_in_child() override { events_.separate_from_parent(); }
+
+ private:
+  EventQueue events_;
+};
+
+/// Every CQ is an extended one, whose structure starts as a plain one's does.
+class Cq final : public EventSource, public ibv_cq_ex {
+ public:
+  static constexpr Kind kKind{"CQ", limits::kCompletionQueues, &Model::completion_queues};
+
+  static Cq& of(ibv_cq_ex* cq) { return *static_cast<Cq*>(cq); }
+  static Cq& of(ibv_cq* cq) { return of(reinterpret_cast<ibv_cq_ex*>(cq)); }
+
+  Cq(Context& device, const ibv_cq_init_attr_ex& attributes, Channel* notified, Pd* parent);
+
+  CompletionQueue& queue() { return queue_; }
+  void acknowledge_completion_events(unsigned events) {
+    unacknowledged_completions_.acknowledge(events);
+  }
+
+  /// Hands up to `most` completions to `take`, giving the engine a step if there are none.
+  template <class Take>
+  std::uint32_t poll(std::uint32_t most, Take take) {
+    if (queue_.is_empty()) engine().poll();
+    const std::uint32_t count = queue_.poll(most, take);
+    if (count > 0 && engine().sanitizer() != nullptr) [[unlikely]]
+      tell_sanitizer();
+    return count;
+  }
+
+  void on_completion_event() override;
+  void on_overrun() override;
+  Result<> retire(bool is_forced) override;
+  void wait_for_acknowledgements() override;
+  void after_fork_in_child() override;
+
+ private:
+  static void tell_sanitizer();
+  void add_extended_polling();
+  bool take_current();
+
+  CompletionQueue queue_;
+  Channel* channel_;
+  Unacknowledged unacknowledged_completions_;
+
+  // Extended polling shows one completion at a time, to the one thread between start and end.
+  bool is_single_threaded_;
+  std::mutex batch_;
+  Completion current_{};
+};
+
+}  // namespace verbena::front

@@ -1,0 +1,13 @@
+// The engine hears of memory before it is unmapped, in case it is registered.
+#include <sys/mman.h>
+
+#include "front/host.hpp"
+#include "front/libc/next.hpp"
+#include "front/verb.hpp"
+
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+VERBENA_EXPORT int munmap(void* start, size_t length) noexcept {
+  if (verbena::Engine* const engine = verbena::front::engine_if_started())
+    engine->before_unmap(start, length);
+  return NEXT(munmap)(start, length);
+}

@@ -1,0 +1,234 @@
+// Memory regions and windows.
+
+#include "front/mr.hpp"
+
+#include "base/c_enum.hpp"
+#include "os/address_space.hpp"
+#include "protocol/verbs/names.hpp"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+namespace verbena::front {
+namespace {
+
+constexpr unsigned kWritingAccess = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+
+Result<Region> describe_region(const Pd& domain, void* address, std::size_t length,
+                               std::uint64_t iova, unsigned wanted_access) {
+  VERBENA_TRY(access, check_access(wanted_access));
+  const bool is_on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
+  if (is_on_demand) VERBENA_CHECK(domain.owner().model().require(kOnDemand));
+  const Backing pinned = engine().sanitizer() != nullptr ? Backing::checked : Backing::mapped;
+  const Region region{.domain = domain.domain(),
+                      .iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova,
+                      .start = reinterpret_cast<std::uintptr_t>(address),
+                      .length = length,
+                      .access = access,
+                      .backing = is_on_demand ? Backing::on_demand : pinned};
+  const bool is_implicit = is_on_demand && address == nullptr && length == SIZE_MAX && iova == 0;
+  if (is_implicit) return region;
+  if (length == 0 || length > limits::kRegionBytes || region.start + length < region.start ||
+      region.iova + (length - 1) < region.iova) {
+    return refuse(EINVAL, "a region cannot have {} at {}; check the length",
+                  counted(length, "byte"), address);
+  }
+  if (!is_on_demand)
+    VERBENA_CHECK(os::check_mapped(region.start, length, (access & IBV_ACCESS_LOCAL_WRITE) != 0));
+  return region;
+}
+
+class Mw final : public Resource, public ibv_mw {
+ public:
+  static constexpr Kind kKind{"memory window", limits::kWindows};
+
+  Mw(Pd& domain, ibv_mw_type window_type)
+      : Resource{domain.owner(), kKind}, ibv_mw{domain.context, &domain, 0, serial(), window_type} {
+    const Engine::Hold hold{engine()};
+    rkey = first_key_ = engine().memory().keys.add_window(domain.domain(), type);
+  }
+
+  Result<> retire(bool /*is_forced*/) override {
+    const Engine::Hold hold{engine()};
+    engine().catch_up();
+    engine().memory().keys.remove(first_key_);
+    return {};
+  }
+
+ private:
+  std::uint32_t first_key_;
+};
+
+ibv_mw* alloc_mw(ibv_pd* pd, ibv_mw_type type) {
+  return pointer_verb("ibv_alloc_mw", [&]() -> Result<ibv_mw*> {
+    VERBENA_FIND(Pd, domain, pd);
+    VERBENA_CHECK(check_range("the type", number_in<int>(type), IBV_MW_TYPE_1, IBV_MW_TYPE_2));
+    return registry().add<ibv_mw>(std::make_unique<Mw>(domain, type), {&domain});
+  });
+}
+
+int dealloc_mw(ibv_mw* mw) {
+  return errno_verb("ibv_dealloc_mw", [&] { return registry().destroy<Mw>(mw); });
+}
+
+ibv_mr* alloc_null_mr(ibv_pd* pd) {
+  return pointer_verb("ibv_alloc_null_mr", [&]() -> Result<ibv_mr*> {
+    VERBENA_FIND(Pd, domain, pd);
+    return Mr::create(domain,
+                      {.domain = domain.domain(),
+                       .length = SIZE_MAX,
+                       .access = IBV_ACCESS_LOCAL_WRITE,
+                       .backing = Backing::null},
+                      nullptr);
+  });
+}
+
+Result<std::uintptr_t> find_on_demand(const ibv_sge& range, Domain domain, bool for_writing) {
+  const Engine::Hold hold{engine()};
+  const KeyTable& keys = engine().memory().keys;
+  const auto extent = keys.translate(range, {domain});
+  if (!extent) return refuse(EFAULT, "{}", extent.error().reason);
+  if (extent->backing != Backing::on_demand) {
+    return refuse(EINVAL, "MR {:#x} is not on-demand; register it with IBV_ACCESS_ON_DEMAND",
+                  range.lkey);
+  }
+  if (for_writing && (keys.region(range.lkey).access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    return refuse(EPERM, "MR {:#x} lacks IBV_ACCESS_LOCAL_WRITE; prefetch it for reading",
+                  range.lkey);
+  }
+  return reinterpret_cast<std::uintptr_t>(extent->data);
+}
+
+int advise_mr(ibv_pd* pd, ibv_advise_mr_advice advice, std::uint32_t flags, ibv_sge* ranges,
+              std::uint32_t count) {
+  return errno_verb("ibv_advise_mr", [&]() -> Result<> {
+    VERBENA_FIND(Pd, domain, pd);
+    VERBENA_CHECK(not_null(ranges));
+    VERBENA_CHECK(check_mask("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH, EINVAL));
+    if (number_in<unsigned>(advice) > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) {
+      return refuse(EOPNOTSUPP, "the device takes only prefetch advice");
+    }
+    const bool for_writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    for (const ibv_sge& range : std::span{ranges, count}) {
+      VERBENA_TRY(start, find_on_demand(range, domain.domain(), for_writing));
+      if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
+      if (flags != 0) VERBENA_CHECK(os::check_mapped(start, range.length, for_writing));
+      os::prefetch(start, range.length, for_writing);
+    }
+    return {};
+  });
+}
+
+}  // namespace
+
+Result<unsigned> check_access(unsigned access) {
+  access &= ~unsigned{IBV_ACCESS_OPTIONAL_RANGE};
+  VERBENA_CHECK(check_mask("access", access, 2 * IBV_ACCESS_HUGETLB - 1, EINVAL));
+  if ((access & kWritingAccess) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    return refuse(EINVAL, "{} needs IBV_ACCESS_LOCAL_WRITE; add it",
+                  access_names(access & kWritingAccess));
+  }
+  return access;
+}
+
+Result<ibv_mr*> register_memory(ibv_pd* pd, void* address, std::size_t length, std::uint64_t iova,
+                                unsigned access) {
+  VERBENA_FIND(Pd, domain, pd);
+  VERBENA_TRY(region, describe_region(domain, address, length, iova, access));
+  return Mr::create(domain, region, address);
+}
+
+Result<ibv_mr*> Mr::create(Pd& domain, const Region& region, void* address, Resource* holder) {
+  const bool is_host_memory = holder == nullptr && region.backing != Backing::null;
+  return registry().add<ibv_mr>(std::make_unique<Mr>(domain, region, address, is_host_memory),
+                                {&domain, holder});
+}
+
+Mr::Mr(Pd& domain, const Region& region, void* address, bool is_host_memory)
+    : Resource{domain.owner(), kKind},
+      ibv_mr{domain.context, &domain, address, region.length, serial(), 0, 0},
+      domain_{&domain},
+      is_host_memory_{is_host_memory} {
+  const Engine::Hold hold{engine()};
+  lkey = rkey = key_ = engine().memory().keys.add_region(region);
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_register(key_, region);
+}
+
+Result<> Mr::retire(bool is_forced) {
+  const Engine::Hold hold{engine()};
+  engine().catch_up();
+  if (!is_forced) VERBENA_CHECK(engine().memory().keys.check_unbound(key_));
+  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_deregister(key_);
+  engine().memory().keys.remove(key_);
+  return {};
+}
+
+Result<> Mr::reregister(unsigned changes, ibv_pd* new_pd, void* address, std::size_t size,
+                        unsigned access) {
+  if (!is_host_memory_) return refuse(EINVAL, "a null or device memory MR cannot be changed");
+  const bool moves = (changes & IBV_REREG_MR_CHANGE_TRANSLATION) != 0;
+  VERBENA_TRY(domain, registry().find_optional<Pd>(
+                          (changes & IBV_REREG_MR_CHANGE_PD) != 0 ? new_pd : pd, owner()));
+  VERBENA_CHECK(not_null(domain));
+
+  const Engine::Hold hold{engine()};
+  engine().catch_up();
+  KeyTable& keys = engine().memory().keys;
+  VERBENA_CHECK(keys.check_unbound(key_));
+  const Region& before = keys.region(key_);
+  VERBENA_TRY(
+      after, describe_region(*domain, moves ? address : addr, moves ? size : length,
+                             moves ? reinterpret_cast<std::uintptr_t>(address) : before.iova,
+                             (changes & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? access : before.access));
+  if (Sanitizer* const sanitizer = engine().sanitizer())
+    sanitizer->on_deregister(key_), sanitizer->on_register(key_, after);
+  keys.replace_region(key_, after);
+  registry().replace_use(*this, *domain_, *domain);
+  pd = domain_ = domain;
+  addr = reinterpret_cast<void*>(after.start);
+  length = after.length;
+  return {};
+}
+
+void add_memory_operations(verbs_context& verbs) {
+  verbs.context.ops.alloc_mw = alloc_mw;
+  verbs.context.ops.dealloc_mw = dealloc_mw;
+  verbs.alloc_null_mr = alloc_null_mr;
+  verbs.advise_mr = advise_mr;
+}
+
+VERBENA_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length,
+                                        std::uint64_t iova, unsigned access) {
+  return pointer_verb("ibv_reg_mr",
+                      [&] { return register_memory(pd, addr, length, iova, access); });
+}
+
+VERBENA_EXPORT ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* addr, std::size_t length,
+                                       std::uint64_t iova, int access) {
+  return ibv_reg_mr_iova2(pd, addr, length, iova, static_cast<unsigned>(access));
+}
+
+VERBENA_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, std::size_t length, int access) {
+  return ibv_reg_mr_iova(pd, addr, length, reinterpret_cast<std::uintptr_t>(addr), access);
+}
+
+/// A refused change leaves the MR as it was, which is what IBV_REREG_MR_ERR_INPUT tells the caller.
+VERBENA_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, std::size_t length,
+                                int access) {
+  static_assert(IBV_REREG_MR_ERR_INPUT == -1);
+  return status_verb("ibv_rereg_mr", [&]() -> Result<> {
+    VERBENA_FIND(Mr, region, mr);
+    VERBENA_CHECK(check_range("flags", flags, 1, IBV_REREG_MR_FLAGS_SUPPORTED));
+    if (access != 0 && (flags & IBV_REREG_MR_CHANGE_ACCESS) == 0) {
+      return refuse(EINVAL, "access is given, but flags lacks IBV_REREG_MR_CHANGE_ACCESS");
+    }
+    return region.reregister(static_cast<unsigned>(flags), pd, addr, length,
+                             static_cast<unsigned>(access));
+  });
+}
+
+VERBENA_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
+  return errno_verb("ibv_dereg_mr", [&] { return registry().destroy<Mr>(mr); });
+}
+
+}  // namespace verbena::front

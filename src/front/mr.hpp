@@ -1,0 +1,34 @@
+#pragma once
+
+#include "front/pd.hpp"
+
+namespace verbena::front {
+
+class Mr final : public Resource, public ibv_mr {
+ public:
+  static constexpr Kind kKind{"MR", limits::kRegions, &Model::regions};
+
+  /// Gives a checked region its key. `holder` is what else must outlive it, if anything.
+  static Result<ibv_mr*> create(Pd& domain, const Region& region, void* address,
+                                Resource* holder = nullptr);
+
+  Mr(Pd& domain, const Region& region, void* address, bool is_host_memory);
+
+  std::string label() const override { return text("MR {:#x}", key_); }
+  Result<> retire(bool is_forced) override;
+  Result<> reregister(unsigned changes, ibv_pd* new_pd, void* address, std::size_t size,
+                      unsigned access);
+
+ private:
+  Pd* domain_;
+  std::uint32_t key_;  ///< Programs can write to `lkey`.
+  bool is_host_memory_;
+};
+
+/// Checks access flags, and returns those that mean something here.
+Result<unsigned> check_access(unsigned access);
+
+Result<ibv_mr*> register_memory(ibv_pd* pd, void* address, std::size_t length, std::uint64_t iova,
+                                unsigned access);
+
+}  // namespace verbena::front

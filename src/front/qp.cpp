@@ -1,0 +1,355 @@
+#include "front/qp.hpp"
+
+#include "base/c_enum.hpp"
+#include "front/ucma.hpp"
+#include "protocol/verbs/names.hpp"
+
+namespace verbena::front {
+namespace {
+
+/// The objects that a new queue pair will use.
+struct Ingredients {
+  Pd* pd = nullptr;
+  Xrcd* xrcd = nullptr;
+  Cq* send_cq = nullptr;
+  Cq* receive_cq = nullptr;
+  Srq* srq = nullptr;
+};
+
+bool has(const ibv_qp_init_attr_ex& wanted, ibv_qp_init_attr_mask field) {
+  return (wanted.comp_mask & field) != 0;
+}
+
+Result<> check_kind(const Port& port, const ibv_qp_init_attr_ex& wanted) {
+  const auto type = number_in<int>(wanted.qp_type);
+  VERBENA_CHECK(port.model.require(features_of_type(type)));
+  if (type != IBV_QPT_RC && type != IBV_QPT_UC && type != IBV_QPT_UD && type != IBV_QPT_XRC_SEND &&
+      type != IBV_QPT_XRC_RECV) {
+    return refuse(type == IBV_QPT_RAW_PACKET || type == IBV_QPT_DRIVER ? EOPNOTSUPP : EINVAL,
+                  "the device has no QPs of type {}; use RC, UC, UD or XRC", type);
+  }
+  VERBENA_CHECK(check_mask("comp_mask", wanted.comp_mask,
+                           IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
+                               IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS));
+  if (has(wanted, IBV_QP_INIT_ATTR_CREATE_FLAGS))
+    VERBENA_CHECK(check_mask("create_flags", wanted.create_flags, 0));
+  if (has(wanted, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
+    VERBENA_CHECK(port.model.require(kBatches));
+    VERBENA_CHECK(check_mask("send_ops_flags", wanted.send_ops_flags,
+                             WorkBatch::operations_of(port, wanted.qp_type)));
+  }
+  return {};
+}
+
+Result<Ingredients> find_ingredients(const Context& device, const ibv_qp_init_attr_ex& wanted) {
+  if (wanted.qp_type == IBV_QPT_XRC_RECV) {
+    VERBENA_TRY(xrcd, registry().find_optional<Xrcd>(
+                          has(wanted, IBV_QP_INIT_ATTR_XRCD) ? wanted.xrcd : nullptr, device));
+    if (xrcd == nullptr)
+      return refuse(EINVAL, "an XRC receive QP needs xrcd, and that in comp_mask");
+    return Ingredients{.xrcd = xrcd};
+  }
+  const bool receives = wanted.qp_type != IBV_QPT_XRC_SEND;
+  VERBENA_TRY(pd, registry().find_optional<Pd>(
+                      has(wanted, IBV_QP_INIT_ATTR_PD) ? wanted.pd : nullptr, device));
+  VERBENA_TRY(send_cq, registry().find_optional<Cq>(wanted.send_cq, device));
+  VERBENA_TRY(receive_cq,
+              registry().find_optional<Cq>(receives ? wanted.recv_cq : nullptr, device));
+  VERBENA_TRY(srq, registry().find_optional<Srq>(receives ? wanted.srq : nullptr, device));
+  if (pd == nullptr) return refuse(EINVAL, "the QP needs pd, and that in comp_mask");
+  if (send_cq == nullptr || (receives && receive_cq == nullptr)) {
+    return refuse(EINVAL, "the QP needs send_cq and recv_cq; they may be the same CQ");
+  }
+  if (srq != nullptr && wanted.qp_type == IBV_QPT_UC)
+    return refuse(EINVAL, "UC QPs take no SRQ; use RC or UD");
+  if (srq != nullptr && srq->number())
+    return refuse(EINVAL, "{} is for XRC; use a basic SRQ", srq->label());
+  return Ingredients{pd, nullptr, send_cq, receive_cq, srq};
+}
+
+/// No query gives the limit, so programs find it by asking for more and more until they are
+/// refused. That refusal is the answer they were after, and gets no explanation.
+Result<> check_inline_size(std::uint32_t size, std::uint32_t most) {
+  constexpr unsigned kStepsOfASearch = 4;
+  static thread_local std::uint32_t last_granted = 0;
+  static thread_local unsigned rises = 0;
+  if (size > most && rises >= kStepsOfASearch) return refuse(EINVAL, "");
+  VERBENA_CHECK(check_range("max_inline_data", size, 0, most));
+  rises = size > std::exchange(last_granted, size) ? rises + 1 : 0;
+  return {};
+}
+
+Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts,
+                                  const Model& model) {
+  if (parts.send_cq == nullptr) return ibv_qp_cap{};
+  if (parts.receive_cq == nullptr || parts.srq != nullptr)
+    capacity.max_recv_wr = capacity.max_recv_sge = 0;
+  VERBENA_CHECK(check_range("max_send_wr", capacity.max_send_wr, 0, model.work_requests));
+  VERBENA_CHECK(check_range("max_recv_wr", capacity.max_recv_wr, 0, model.work_requests));
+  VERBENA_CHECK(check_range("max_send_sge", capacity.max_send_sge, 0, model.sges));
+  VERBENA_CHECK(check_range("max_recv_sge", capacity.max_recv_sge, 0, model.sges));
+  VERBENA_CHECK(check_inline_size(capacity.max_inline_data, model.inline_bytes));
+  // No card has a request without room for one buffer.
+  if (capacity.max_send_wr > 0) capacity.max_send_sge = std::max(capacity.max_send_sge, 1U);
+  if (capacity.max_recv_wr > 0) capacity.max_recv_sge = std::max(capacity.max_recv_sge, 1U);
+  return capacity;
+}
+
+std::shared_ptr<SharedQp> assemble(const Context& device, const ibv_qp_init_attr_ex& wanted,
+                                   const Ingredients& parts) {
+  return std::make_shared<SharedQp>([&](EventTarget& events) {
+    return QpParts{.type = wanted.qp_type,
+                   .port = device.port(),
+                   .memory = engine().memory(),
+                   .notices = engine().notices(),
+                   .events = events,
+                   .domain = parts.pd != nullptr ? parts.pd->domain() : Domain{},
+                   .capacity = wanted.cap,
+                   .signal_all = wanted.sq_sig_all != 0,
+                   .expects_flushes = ucma::is_in_use(),
+                   .send_cq = parts.send_cq != nullptr ? &parts.send_cq->queue() : nullptr,
+                   .receive_cq = parts.receive_cq != nullptr ? &parts.receive_cq->queue() : nullptr,
+                   .srq = parts.srq != nullptr ? &parts.srq->queue() : nullptr,
+                   .xrc_inboxes = parts.xrcd != nullptr ? &parts.xrcd->domain().inboxes : nullptr,
+                   .storage = parts.pd != nullptr ? parts.pd->storage() : nullptr};
+  });
+}
+
+/// Numbers the queue pair, and lets others in its XRC domain find it.
+Result<> enrol(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
+  QueuePair& qp = shared->qp;
+  VERBENA_CHECK(engine().add(qp));
+  if (xrcd == nullptr) return {};
+  XrcDomain& domain = xrcd->domain();
+  domain.receivers[qp.number] = shared;
+  if (!domain.name.empty()) engine().attachment()->daemon().enlist(domain.name_of(qp.number));
+  return {};
+}
+
+Result<ibv_qp*> create(ibv_context* context, ibv_qp_init_attr_ex& wanted) {
+  VERBENA_FIND(Context, device, context);
+  VERBENA_CHECK(check_kind(device.port(), wanted));
+  VERBENA_TRY(parts, find_ingredients(device, wanted));
+  VERBENA_TRY(capacity, grant_capacity(wanted.cap, parts, device.model()));
+  wanted.cap = capacity;
+  VERBENA_CHECK(engine().ensure_attached(device.port()));
+
+  const auto shared = assemble(device, wanted, parts);
+  std::unique_ptr<Qp> qp;
+  {
+    const Engine::Hold hold{engine()};
+    VERBENA_CHECK(enrol(shared, parts.xrcd));
+    qp = std::make_unique<Qp>(device,
+                              ibv_qp{.qp_context = wanted.qp_context,
+                                     .pd = parts.pd,
+                                     .send_cq = ibv_cq_ex_to_cq(parts.send_cq),
+                                     .recv_cq = ibv_cq_ex_to_cq(parts.receive_cq),
+                                     .srq = parts.srq,
+                                     .qp_num = shared->qp.number,
+                                     .qp_type = wanted.qp_type},
+                              shared, parts.xrcd);
+  }
+  if (has(wanted, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+    qp->batch = std::make_unique<WorkBatch>(*qp, wanted);
+  return registry().add<ibv_qp>(std::move(qp),
+                                {parts.pd, parts.xrcd, parts.send_cq, parts.receive_cq, parts.srq});
+}
+
+ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) {
+  return pointer_verb("ibv_create_qp_ex", [&] {
+    return not_null(wanted).and_then([&] { return create(context, *wanted); });
+  });
+}
+
+/// Null for a receive QP that is in the domain, but in another process.
+Result<std::shared_ptr<SharedQp>> find_receiver(const XrcDomain& domain, Qpn number) {
+  if (const auto found = domain.receivers.find(number); found != domain.receivers.end())
+    return found->second.lock();
+  Attachment* const attachment = engine().attachment();
+  if (!domain.name.empty() && attachment != nullptr &&
+      attachment->daemon().members(domain.name_of(number)).any()) {
+    return nullptr;
+  }
+  return refuse(EINVAL,
+                "the XRC domain has no receive QP {:#x}; check the number and the domain's file",
+                number);
+}
+
+ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* wanted) {
+  return pointer_verb("ibv_open_qp", [&]() -> Result<ibv_qp*> {
+    VERBENA_FIND(Context, device, context);
+    VERBENA_CHECK(not_null(wanted));
+    constexpr unsigned kNeeded =
+        IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+    VERBENA_CHECK(check_mask("comp_mask", wanted->comp_mask, kNeeded | IBV_QP_OPEN_ATTR_CONTEXT));
+    if ((wanted->comp_mask & kNeeded) != kNeeded || wanted->qp_type != IBV_QPT_XRC_RECV) {
+      return refuse(
+          EINVAL,
+          "give qp_num, xrcd and a qp_type of IBV_QPT_XRC_RECV, and name them in comp_mask");
+    }
+    VERBENA_TRY(xrcd, registry().find_optional<Xrcd>(wanted->xrcd, device));
+    VERBENA_CHECK(not_null(xrcd));
+    std::unique_ptr<Qp> qp;
+    {
+      const Engine::Hold hold{engine()};
+      VERBENA_TRY(shared, find_receiver(xrcd->domain(), wanted->qp_num));
+      const bool has_context = (wanted->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0;
+      qp = std::make_unique<Qp>(device,
+                                ibv_qp{.qp_context = has_context ? wanted->qp_context : nullptr,
+                                       .qp_num = wanted->qp_num,
+                                       .qp_type = IBV_QPT_XRC_RECV},
+                                shared, xrcd);
+    }
+    return registry().add<ibv_qp>(std::move(qp), {xrcd});
+  });
+}
+
+/// Runs `act` on a handle's queue pair, under the engine's lock.
+template <class Act>
+int qp_verb(std::string_view verb, ibv_qp* handle, Act act) {
+  return errno_verb(verb, [&]() -> Result<> {
+    VERBENA_FIND(Qp, found, handle);
+    const Engine::Hold hold{engine()};
+    return about(found,
+                 found.queue_pair().and_then([&](QueuePair* qp) { return act(found, *qp); }));
+  });
+}
+
+/// Bursts last some tens of microseconds, or one packet, whatever sizes the program suggests.
+int modify_rate_limit(ibv_qp* qp, ibv_qp_rate_limit_attr* wanted) {
+  return qp_verb("ibv_modify_qp_rate_limit", qp, [&](Qp& /*handle*/, QueuePair& pair) -> Result<> {
+    VERBENA_CHECK(not_null(wanted));
+    VERBENA_CHECK(check_mask("comp_mask", wanted->comp_mask, 0, EINVAL));
+    VERBENA_CHECK(pair.port.model.require(kRateLimit));
+    if (pair.state() != IBV_QPS_RTS)
+      return refuse(EINVAL, "it is in {}; move it to RTS first", name(pair.state()));
+    return engine().modify(pair, {.rate_limit = wanted->rate_limit}, IBV_QP_RATE_LIMIT);
+  });
+}
+
+Result<Gid> check_group(const QueuePair& qp, const ibv_gid* gid, std::uint16_t lid) {
+  VERBENA_CHECK(not_null(gid));
+  VERBENA_CHECK(engine().check_live(qp));
+  const Gid group = Gid::from_bytes(gid->raw);
+  if (qp.type != IBV_QPT_UD)
+    return refuse(EINVAL, "{} QPs take no multicast; use UD", name(qp.type));
+  if (!group.is_multicast())
+    return refuse(EINVAL, "{} is not a multicast GID; those start with ff", to_string(group));
+  if (qp.port.kind == LinkKind::ib)
+    VERBENA_CHECK(check_range("the LID", lid, Port::kFirstMulticastLid, UINT16_MAX - 1));
+  return group;
+}
+
+}  // namespace
+
+void SharedQp::on_async_event(ibv_event_type type) {
+  for (Qp* handle : handles) handle->on_async_event(type);
+}
+
+Qp::Qp(Context& device, const ibv_qp& description, std::shared_ptr<SharedQp> shared, Xrcd* xrcd)
+    : EventSource{device, kKind, &qp_base}, ExtendedQp{}, shared_{std::move(shared)}, xrcd_{xrcd} {
+  qp_base = description;
+  qp_base.context = device.handle();
+  qp_base.handle = serial();
+  if (shared_) shared_->handles.push_back(this);
+}
+
+Result<> Qp::retire(bool is_forced) {
+  if (!shared_) return {};
+  const Engine::Hold hold{engine()};
+  QueuePair& qp = shared_->qp;
+  if (!groups.empty() && engine().check_live(qp)) {
+    if (!is_forced)
+      return refuse(EBUSY, "{} is attached to {}; call ibv_detach_mcast first", label(),
+                    to_string(groups[0]));
+    for (const Gid& group : groups) engine().attachment()->detach_from_group(qp, group);
+  }
+  std::erase(shared_->handles, this);
+  forget_async_events();
+  if (!shared_->handles.empty()) return {};
+
+  if (xrcd_ != nullptr) {
+    XrcDomain& domain = xrcd_->domain();
+    domain.receivers.erase(qp.number);
+    if (!domain.name.empty() && engine().check_live(qp))
+      engine().attachment()->daemon().withdraw(domain.name_of(qp.number));
+  }
+  engine().remove(qp);
+  return {};
+}
+
+void add_qp_operations(verbs_context& verbs) {
+  verbs.create_qp_ex = create_qp_ex;
+  verbs.open_qp = open_qp;
+  verbs.modify_qp_rate_limit = modify_rate_limit;
+}
+
+VERBENA_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  return pointer_verb("ibv_create_qp", [&]() -> Result<ibv_qp*> {
+    VERBENA_FIND(Pd, domain, pd);
+    VERBENA_CHECK(not_null(qp_init_attr));
+    const auto& [qp_context, send_cq, recv_cq, srq, capacity, type, signal_all] = *qp_init_attr;
+    ibv_qp_init_attr_ex wanted{
+        qp_context, send_cq, recv_cq, srq, capacity, type, signal_all, IBV_QP_INIT_ATTR_PD, pd};
+    VERBENA_TRY(qp, create(domain.context, wanted));
+    qp_init_attr->cap = wanted.cap;
+    return qp;
+  });
+}
+
+VERBENA_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  return qp_verb("ibv_modify_qp", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
+    VERBENA_CHECK(not_null(attr));
+    // Stopping it is part of tidying up.
+    if ((attr_mask & IBV_QP_STATE) == 0 || attr->qp_state != IBV_QPS_ERR)
+      VERBENA_CHECK(handle.owner().check_present());
+    VERBENA_CHECK(engine().modify(pair, *attr, static_cast<unsigned>(attr_mask)));
+    if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
+    return {};
+  });
+}
+
+/// The mask is only a hint, so every attribute is filled in.
+VERBENA_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/,
+                                ibv_qp_init_attr* init_attr) {
+  return qp_verb("ibv_query_qp", qp, [&](Qp& /*handle*/, const QueuePair& pair) -> Result<> {
+    VERBENA_CHECK(not_null(attr, init_attr));
+    *attr = static_cast<const ibv_qp_attr&>(pair.attributes);
+    attr->cur_qp_state = qp->state = pair.state();
+    attr->cap = pair.capacity;
+    if (pair.type == IBV_QPT_UD) attr->path_mtu = pair.port.mtu;
+    *init_attr = {
+        qp->qp_context,         qp->send_cq, qp->recv_cq, qp->srq, pair.capacity, pair.type,
+        pair.signal_all ? 1 : 0};
+    return {};
+  });
+}
+
+VERBENA_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+  return errno_verb("ibv_destroy_qp", [&] { return registry().destroy<Qp>(qp); });
+}
+
+VERBENA_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
+  const auto found = registry().find<Qp>(qp);
+  return found && (*found)->batch ? *found : nullptr;
+}
+
+VERBENA_EXPORT int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
+  return qp_verb("ibv_attach_mcast", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
+    VERBENA_TRY(group, check_group(pair, gid, lid));
+    VERBENA_CHECK(engine().attachment()->attach_to_group(pair, group));
+    if (std::ranges::count(handle.groups, group) == 0) handle.groups.push_back(group);
+    return {};
+  });
+}
+
+VERBENA_EXPORT int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
+  return qp_verb("ibv_detach_mcast", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
+    VERBENA_TRY(group, check_group(pair, gid, lid));
+    VERBENA_CHECK(engine().attachment()->detach_from_group(pair, group));
+    std::erase(handle.groups, group);
+    return {};
+  });
+}
+
+}  // namespace verbena::front

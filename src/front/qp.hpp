@@ -1,0 +1,63 @@
+#pragma once
+
+#include "front/srq.hpp"
+#include "front/work_batch.hpp"
+
+namespace verbena::front {
+
+class Qp;
+
+/// A queue pair, which lives until its last handle is destroyed. Only an XRC receive QP can have
+/// more than one. The engine's lock guards it.
+class SharedQp final : public EventTarget {
+ public:
+  template <class MakeParts>
+  explicit SharedQp(MakeParts make_parts) : qp{make_parts(*this)} {}
+
+  void on_async_event(ibv_event_type type) override;
+
+  QueuePair qp;
+  std::vector<Qp*> handles;
+};
+
+/// ibv_qp_ex grows at its end, and newer programs may read the pointers there.
+struct ExtendedQp : ibv_qp_ex {
+  std::array<void*, 8> newer_operations{};
+};
+
+/// A program's handle to a queue pair.
+class Qp final : public EventSource, public ExtendedQp {
+ public:
+  static constexpr Kind kKind{"QP", limits::kQueuePairs};
+
+  static Qp& of(ibv_qp_ex* qp) { return *static_cast<Qp*>(qp); }
+  static Qp& of(ibv_qp* qp) { return of(reinterpret_cast<ibv_qp_ex*>(qp)); }
+
+  /// `shared` is null for a handle to an XRC receive QP of another process.
+  Qp(Context& device, const ibv_qp& description, std::shared_ptr<SharedQp> shared, Xrcd* xrcd);
+
+  ibv_qp* handle() { return &qp_base; }
+  std::string label() const override { return text("QP {:#x}", qp_base.qp_num); }
+  Result<> retire(bool is_forced) override;
+
+  Result<QueuePair*> queue_pair() const {
+    if (shared_) [[likely]]
+      return &shared_->qp;
+    return refuse(EOPNOTSUPP, "it belongs to another process; use it from the one that created it");
+  }
+  /// The groups that it is attached to. The engine's lock guards them.
+  std::vector<Gid> groups;
+  /// Set if it was created for the ibv_wr_* calls.
+  std::unique_ptr<WorkBatch> batch;
+
+ private:
+  std::shared_ptr<SharedQp> shared_;
+  Xrcd* xrcd_;
+};
+
+enum class Posting : std::uint8_t { list, all_or_none, type_1_bind };
+
+/// Posts a list of send requests and starts sending. Leaves `request` at one that is refused.
+Result<> post_sends(Qp& handle, ibv_send_wr*& request, Posting posting);
+
+}  // namespace verbena::front

@@ -1,0 +1,140 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "front/verb.hpp"
+#include "protocol/verbs/model.hpp"
+
+namespace verbena::front {
+
+class Context;
+
+/// A kind of object, and how many of them a process may have.
+struct Kind {
+  std::string_view name;
+  std::uint32_t limit;
+  std::uint32_t Model::*model_limit = nullptr;  ///< For a limit that is lower on some cards.
+};
+
+/// An object that a program has created. The Registry owns it, and guards the members here.
+class Resource {
+ public:
+  Resource(const Resource&) = delete;
+  Resource& operator=(const Resource&) = delete;
+  virtual ~Resource() = default;
+
+  Context& owner() const { return owner_; }
+  const Kind& kind() const { return kind_; }
+  /// Its number among those of its kind, which is also its `handle`.
+  std::uint32_t serial() const { return serial_; }
+  /// "PD 3".
+  virtual std::string label() const { return text("{} {}", kind_.name, serial_); }
+
+  /// Takes it out of the engine. After that it gets no more work or events.
+  /// `is_forced`: its device is closing, so it may not refuse.
+  virtual Result<> retire(bool /*is_forced*/) { return {}; }
+  /// Blocks until the program has acknowledged the events that it took.
+  virtual void wait_for_acknowledgements() {}
+  virtual void after_fork_in_child() {}
+
+ protected:
+  Resource(Context& owner, const Kind& kind);
+
+ private:
+  friend class Registry;
+
+  Context& owner_;
+  const Kind& kind_;
+  std::uint32_t serial_;
+  std::vector<Resource*> uses_;
+  std::uint32_t users_ = 0;
+  bool is_dying_ = false;
+};
+
+/// Every live object of the process, by the pointer that the program holds. So a stale, foreign
+/// or NULL pointer is an EINVAL, and an object that another still uses is an EBUSY.
+/// Its lock is taken after the engine's.
+class Registry {
+ public:
+  using Uses = std::initializer_list<Resource*>;  ///< Null entries are passed over.
+
+  static Registry& instance();
+  std::mutex& mutex() { return mutex_; }
+
+  template <class T>
+  Result<T*> find(const void* handle) {
+    return find(handle, T::kKind).map([](Resource* found) { return static_cast<T*>(found); });
+  }
+  /// The same for an argument that may be NULL, and must belong to `context` if it is not.
+  template <class T>
+  Result<T*> find_optional(const void* handle, const Context& context) {
+    if (handle == nullptr) return nullptr;
+    auto found = find<T>(handle);
+    if (found && &(*found)->owner() != &context) {
+      return refuse(EINVAL, "{} belongs to another ibv_context; use objects of one",
+                    (*found)->label());
+    }
+    return found;
+  }
+
+  /// Takes ownership of a new object. If the process has too many, retires it instead.
+  template <class Handle, class T>
+  Result<Handle*> add(std::unique_ptr<T> resource, Uses uses) {
+    Handle* handle = nullptr;
+    if constexpr (std::is_base_of_v<Handle, T>) {
+      handle = resource.get();
+    } else {
+      handle = resource->handle();
+    }
+    return insert(handle, std::move(resource), uses).map([handle] { return handle; });
+  }
+  void replace_use(Resource& user, Resource& before, Resource& after);
+
+  template <class T>
+  Result<> destroy(const void* handle) {
+    return destroy(handle, T::kKind);
+  }
+  /// "1 PD, 2 MRs": what lives in a context or, for null, in any.
+  std::string list_objects(const Context* context);
+  /// Destroys a context and all that is left in it, users before what they use.
+  void destroy_all(const Context& context);
+
+  /// With the lock held since before the fork. Releases it.
+  void after_fork_in_child();
+
+ private:
+  friend class Resource;
+
+  struct Census {
+    std::uint32_t live = 0;
+    std::uint32_t ever = 0;
+  };
+
+  Result<Resource*> find(const void* handle, const Kind& kind);
+  Result<> insert(const void* handle, std::unique_ptr<Resource> resource, Uses uses);
+  Result<> destroy(const void* handle, const Kind& kind);
+  Result<> condemn(Resource& resource);
+  void erase(const void* handle);
+
+  std::mutex mutex_;
+  std::unordered_map<const void*, std::unique_ptr<Resource>> resources_;
+  std::unordered_map<const Kind*, Census> census_;
+};
+
+/// Puts an object's name in front of a refusal that does not have it.
+inline Result<> about(const Resource& resource, Result<> result) {
+  if (!result) result.error().reason.insert(0, resource.label() + ": ");
+  return result;
+}
+
+inline Registry& registry() { return Registry::instance(); }
+
+}  // namespace verbena::front
+
+/// Declares `name` as the live `Type` that the program knows by `handle`, or returns an error.
+#define VERBENA_FIND(Type, name, handle)                    \
+  VERBENA_TRY(name##_found, registry().find<Type>(handle)); \
+  Type& name = *name##_found  // NOLINT(bugprone-macro-parentheses): they are names.

@@ -1,0 +1,82 @@
+#include "front/xrcd.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+namespace verbena::front {
+namespace {
+
+using control::Condition;
+
+/// The engine's lock guards it.
+std::map<std::string, std::shared_ptr<XrcDomain>>& named_domains() {
+  static auto* const domains = new std::map<std::string, std::shared_ptr<XrcDomain>>;
+  return *domains;
+}
+
+/// The domain that a file's inode names on a device. The daemon knows whether any process has it.
+Result<std::shared_ptr<XrcDomain>> open_named(const Port& port, int fd, int flags) {
+  VERBENA_TRY(file, os::adopt(fcntl(fd, F_DUPFD_CLOEXEC, 0), "use fd"));
+  struct stat status {};
+  fstat(file.get(), &status);
+  const std::string name = text("XRC domain {}:{} of {}", status.st_dev, status.st_ino, port.name);
+  const Condition condition = (flags & O_CREAT) == 0  ? Condition::must_exist
+                              : (flags & O_EXCL) != 0 ? Condition::must_be_new
+                                                      : Condition::none;
+  VERBENA_CHECK(engine().ensure_attached(port));
+
+  const Engine::Hold hold{engine()};
+  VERBENA_TRY(attachment, engine().live_attachment());
+  if (auto joined = attachment->daemon().enlist(name, condition); !joined) {
+    // Linux says EINVAL where O_EXCL meets a domain, and EAGAIN where there is none to open.
+    if (joined.error().code == EEXIST)
+      return refuse(EINVAL, "the file has a domain already; leave out O_EXCL");
+    if (joined.error().code == ENOENT) return refuse(EAGAIN, "the file has no domain; add O_CREAT");
+    VERBENA_CHECK(joined);
+  }
+  auto& domain = named_domains()[name];
+  if (!domain) domain = std::make_shared<XrcDomain>(XrcDomain{name, std::move(file)});
+  ++domain->handles;
+  return domain;
+}
+
+ibv_xrcd* open_xrcd(ibv_context* context, ibv_xrcd_init_attr* attributes) {
+  return pointer_verb("ibv_open_xrcd", [&]() -> Result<ibv_xrcd*> {
+    VERBENA_FIND(Context, device, context);
+    VERBENA_CHECK(device.model().require(kXrc));
+    VERBENA_CHECK(not_null(attributes));
+    constexpr unsigned kNeeded = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+    VERBENA_CHECK(check_mask("comp_mask", attributes->comp_mask, kNeeded));
+    if (attributes->comp_mask != kNeeded)
+      return refuse(EINVAL, "comp_mask must name both fd and oflags");
+    if (attributes->fd == -1 && (attributes->oflags & O_CREAT) == 0) {
+      return refuse(EINVAL, "with no file there is no domain to open; add O_CREAT");
+    }
+    VERBENA_TRY(domain, attributes->fd == -1
+                            ? std::make_shared<XrcDomain>()
+                            : open_named(device.port(), attributes->fd, attributes->oflags));
+    return registry().add<ibv_xrcd>(std::make_unique<Xrcd>(device, std::move(domain)), {&device});
+  });
+}
+
+int close_xrcd(ibv_xrcd* xrcd) {
+  return errno_verb("ibv_close_xrcd", [&] { return registry().destroy<Xrcd>(xrcd); });
+}
+
+}  // namespace
+
+Result<> Xrcd::retire(bool /*is_forced*/) {
+  const Engine::Hold hold{engine()};
+  if (domain_->name.empty() || --domain_->handles > 0) return {};
+  named_domains().erase(domain_->name);
+  if (Attachment* const attachment = engine().attachment())
+    attachment->daemon().withdraw(domain_->name);
+  return {};
+}
+
+void add_xrcd_operations(verbs_context& verbs) {
+  verbs.open_xrcd = open_xrcd;
+  verbs.close_xrcd = close_xrcd;
+}
+
+}  // namespace verbena::front

@@ -1,0 +1,111 @@
+#include "lab/capture/file.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <thread>
+
+#include "os/network.hpp"
+#include "os/unix_socket.hpp"
+
+namespace verbena::capture {
+namespace {
+
+constexpr std::size_t kRemembered = 1U << 15;
+constexpr std::size_t kMaxBlock = 8 * KiB;
+constexpr int kBlocksInTurn = 16'384;  // More than the socket holds.
+constexpr timeval kPatience{.tv_sec = 5};
+
+Block block_now(const faults::Parcel& parcel) {
+  return packet_block(std::chrono::system_clock::now().time_since_epoch(), parcel);
+}
+
+/// On a full disk the block is lost, and the file stays whole.
+void append(const os::Descriptor& file, Bytes block) {
+  const ssize_t written = write(file.get(), block.data(), block.size());
+  if (written > 0 && written < std::ssize(block))
+    std::ignore = ftruncate(file.get(), lseek(file.get(), 0, SEEK_CUR) - written);
+}
+
+void add_header_if_empty(const os::Descriptor& file) {
+  if (lseek(file.get(), 0, SEEK_END) == 0) append(file, file_header());
+}
+
+}  // namespace
+
+Result<os::Descriptor> open_file(const std::string& path) {
+  VERBENA_TRY(file,
+              os::adopt(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_NONBLOCK | O_CLOEXEC,
+                             DEFFILEMODE),
+                        text("write the capture {}", path)));
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode))
+    return refuse(EINVAL, "--capture {}: it is not an ordinary file", path);
+  return std::move(file);
+}
+
+Result<> start_file(const std::string& path) {
+  VERBENA_TRY(file, open_file(path));
+  // The daemon may not yet have noticed the end of the last program that recorded there.
+  for (int attempt = 0; flock(file.get(), LOCK_EX | LOCK_NB) != 0; ++attempt) {
+    if (attempt == 10) return {};
+    std::this_thread::sleep_for(5ms);
+  }
+  if (ftruncate(file.get(), 0) != 0) return os::failed_to(text("empty {}", path));
+  add_header_if_empty(file);
+  return {};
+}
+
+Result<std::unique_ptr<File>> File::create(os::Descriptor file) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    return os::failed_to("make a socket for the capture");
+  auto made = std::make_unique<File>();
+  made->file_ = std::move(file);
+  made->inlet_ = os::Descriptor{ends[0]};
+  made->outlet_ = os::Descriptor{ends[1]};
+  os::set_option(made->inlet_, SOL_SOCKET, SO_SNDBUF, int{4 * MiB});
+  os::set_option(made->inlet_, SOL_SOCKET, SO_SNDTIMEO, kPatience);
+  flock(made->file_.get(), LOCK_SH | LOCK_NB);
+  add_header_if_empty(made->file_);
+  return made;
+}
+
+void File::take_blocks() {
+  struct {
+    Identity identity;
+    std::array<std::uint8_t, kMaxBlock> bytes;
+  } message{};
+  for (int taken = 0; taken < kBlocksInTurn; ++taken) {
+    const ssize_t size = recv(fd(), &message, sizeof message, MSG_DONTWAIT);
+    if (size < static_cast<ssize_t>(sizeof(Identity))) return;
+    write(message.identity,
+          Bytes{message.bytes}.first(static_cast<std::size_t>(size) - sizeof(Identity)));
+  }
+}
+
+void File::record(const faults::Parcel& parcel) {
+  take_blocks();
+  const Block block = block_now(parcel);
+  write(block.identity, block.bytes);
+}
+
+void File::write(Identity identity, Bytes block) {
+  if (identity.is_news) {
+    if (recent_.size() == kRemembered) less_recent_ = std::exchange(recent_, {});
+    recent_.insert(identity.key);
+  } else if (recent_.contains(identity.key) || less_recent_.contains(identity.key)) {
+    return;
+  }
+  append(file_, block);
+}
+
+void Feed::record(const faults::Parcel& parcel) {
+  auto [identity, message] = block_now(parcel);
+  message.insert(message.begin(), bytes_of(identity).begin(), bytes_of(identity).end());
+  if (inlet_ && !os::send_message(inlet_.get(), message))
+    inlet_ = {};  // The daemon is gone or stopped.
+}
+
+}  // namespace verbena::capture

@@ -1,0 +1,143 @@
+#include "lab/capture/pcapng.hpp"
+
+#include "adapter/link/udp_sockets.hpp"
+#include "protocol/wire/icrc.hpp"
+#include "protocol/wire/network_header.hpp"
+
+namespace verbena::capture {
+namespace {
+
+using Data = std::vector<std::uint8_t>;
+using std::uint16_t;
+using std::uint32_t;
+
+constexpr uint32_t kSectionBlock = 0x0A0D'0D0A, kInterfaceBlock = 1, kPacketBlock = 6;
+constexpr uint32_t kByteOrderMagic = 0x1A2B'3C4D;
+constexpr uint16_t kCommentOption = 1, kResolutionOption = 9;
+constexpr uint16_t kEthernet = 1;
+constexpr uint16_t kIpv4 = 0x0800, kIpv6 = 0x86DD;
+constexpr std::size_t kEthernetSize = 14;
+
+/// Builds a block in this machine's byte order, as the format allows.
+class BlockWriter {
+ public:
+  explicit BlockWriter(uint32_t type) { put(type).put(uint32_t{}); }
+
+  BlockWriter& put(const auto& value) {
+    std::ranges::copy(bytes_of(value), std::back_inserter(bytes_));
+    return *this;
+  }
+  BlockWriter& put_padded(const auto& bytes) {
+    bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
+    bytes_.resize((bytes_.size() + 3) / 4 * 4);
+    return *this;
+  }
+  /// The only one: it also ends the list.
+  BlockWriter& put_option(uint16_t code, std::string_view value) {
+    return put(code).put(static_cast<uint16_t>(value.size())).put_padded(value).put(uint32_t{});
+  }
+  Data finish() {
+    const auto size = static_cast<uint32_t>(bytes_.size() + sizeof(uint32_t));
+    std::memcpy(&put(size).bytes_[sizeof(uint32_t)], &size, sizeof size);
+    return std::move(bytes_);
+  }
+
+ private:
+  Data bytes_;
+};
+
+/// The addresses of RoCEv2. An InfiniBand port, which has none, shows as 10.0 and its LID.
+Envelope on_ethernet(const Envelope& envelope) {
+  Envelope shown = envelope;
+  shown.source_lid = 0;
+  if (envelope.source_lid != 0) {
+    shown.source = Gid::from_ipv4(10U << 24 | envelope.source_lid);
+    shown.destination = Gid::from_ipv4(10U << 24 | envelope.destination_lid);
+    shown.hop_limit = 1;
+  } else if (envelope.destination.is_multicast()) {
+    shown.destination = ip_group_for(envelope.destination, envelope.source.is_ipv4());
+  }
+  return shown;
+}
+
+/// IPv6 insists on it. The addresses end its header, so they lie just before the UDP header.
+void add_udp_checksum(MutableBytes ip) {
+  constexpr unsigned kUdp = 17;
+  Data summed{ip.begin() + 8, ip.end()};
+  summed.resize(summed.size() + 4);
+  Writer{MutableBytes{summed}.last(4)}.put<uint32_t>(
+      static_cast<uint32_t>(ip.size() - wire::kGrhSize) << 16 | kUdp);
+  const uint16_t checksum = wire::internet_checksum(summed);
+  Writer{ip.subspan(wire::kGrhSize + 6)}.put<uint16_t>(checksum == 0 ? 0xFFFF : checksum);
+}
+
+Data make_frame(const faults::Parcel& parcel) {
+  const Envelope envelope = on_ethernet(parcel.envelope);
+  const bool is_ipv4 = envelope.destination.is_ipv4();
+  const auto size = static_cast<uint32_t>(parcel.payload.size());
+  const std::size_t transport_size =
+      parcel.header.traits().header_size + size + wire::padding(size);
+  const std::size_t ip_size = is_ipv4 ? wire::kIpv4HeaderSize : wire::kGrhSize;
+  const std::size_t udp_size = wire::kUdpHeaderSize + transport_size + wire::kIcrcSize;
+  const wire::Flow flow{envelope.source, envelope.destination,
+                        static_cast<uint16_t>(0xC000 | parcel.header.destination)};
+
+  Data frame(kEthernetSize + ip_size + udp_size);
+  Writer out{frame};
+  for (const Gid& address : {envelope.destination, envelope.source}) {
+    out.put<uint16_t>(0x0200);
+    out.put<uint32_t>(address.ipv4());
+  }
+  out.put<uint16_t>(is_ipv4 ? kIpv4 : kIpv6);
+  out.put_bytes(Bytes{wire::datagram_prefix(envelope, transport_size)}.last(ip_size));
+  out.put<uint16_t>(flow.source_port);
+  out.put<uint16_t>(wire::kRocePort);
+  out.put<uint16_t>(static_cast<uint16_t>(udp_size));
+
+  const MutableBytes datagram = MutableBytes{frame}.last(transport_size + wire::kIcrcSize);
+  wire::encode(parcel.header, size, datagram);
+  std::ranges::copy(parcel.payload, datagram.subspan(parcel.header.traits().header_size).begin());
+  wire::seal(flow, 0, datagram);
+  if (parcel.is_corrupt) datagram.back() ^= 1;
+  if (!is_ipv4) add_udp_checksum(MutableBytes{frame}.subspan(kEthernetSize));
+  return frame;
+}
+
+}  // namespace
+
+Data file_header() {
+  Data header = BlockWriter{kSectionBlock}
+                    .put(kByteOrderMagic)
+                    .put(uint16_t{1})
+                    .put(uint16_t{0})
+                    .put(std::int64_t{-1})
+                    .finish();
+  const Data interface = BlockWriter{kInterfaceBlock}
+                             .put(kEthernet)
+                             .put(uint16_t{})
+                             .put(uint32_t{UINT16_MAX})
+                             .put_option(kResolutionOption, "\x09")
+                             .finish();
+  header.insert(header.end(), interface.begin(), interface.end());
+  return header;
+}
+
+Block packet_block(Duration time, const faults::Parcel& parcel) {
+  const Data frame = make_frame(parcel);
+  const auto size = static_cast<uint32_t>(frame.size());
+  BlockWriter block{kPacketBlock};
+  block.put(uint32_t{})
+      .put(static_cast<uint32_t>(time.count() >> 32))
+      .put(static_cast<uint32_t>(time.count()))
+      .put(size)
+      .put(size)
+      .put_padded(frame);
+  if (!parcel.comment.empty()) block.put_option(kCommentOption, parcel.comment);
+
+  const std::uint64_t icrc = Reader{Bytes{frame}.last(wire::kIcrcSize)}.take<uint32_t>();
+  return {{icrc << 32 | (parcel.header.destination << 8 ^ parcel.header.psn.value()),
+           !parcel.is_inbound || !parcel.comment.empty()},
+          block.finish()};
+}
+
+}  // namespace verbena::capture

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "lab/faults/tap.hpp"
+
+/// Packets as a wire would have carried them, in the blocks of a pcapng file.
+namespace verbena::capture {
+
+/// A section with one Ethernet interface, whose timestamps are in nanoseconds.
+std::vector<std::uint8_t> file_header();
+
+/// What tells one packet from another, wherever it is seen.
+struct Identity {
+  std::uint64_t key;
+  bool is_news;  ///< It is to be recorded even if its sender has recorded it.
+};
+
+struct Block {
+  Identity identity;
+  std::vector<std::uint8_t> bytes;
+};
+
+/// `time` is since 1970.
+Block packet_block(Duration time, const faults::Parcel& parcel);
+
+}  // namespace verbena::capture

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "base/counters.hpp"
+#include "lab/faults/rule.hpp"
+
+namespace verbena::faults {
+
+/// A packet, a request or a call, as filters see it.
+struct Subject {
+  std::string_view device;
+  Direction direction = Direction::out;
+  std::string_view name;  ///< Of its opcode, or of the verb.
+  Qpn qpn = 0;
+  std::uint32_t qp_ordinal = 0;
+  bool takes_receive = false;  ///< It is the packet for which a receive request is claimed.
+};
+
+/// Decides which rules strike. That depends on nothing but the seed, the rule's serial number and
+/// how many subjects have matched it, so a sequence that is run again meets the same faults.
+class Injector {
+ public:
+  Injector(std::uint64_t seed, const Rules& rules) : seed_{seed} { adopt(rules); }
+
+  /// Rules that it has already go on counting. Returns those that are new.
+  Rules adopt(const Rules& rules);
+  Rules rules() const;
+  bool has(Occasion occasion) const {
+    return (occasions_ >> static_cast<unsigned>(occasion) & 1) != 0;
+  }
+
+  /// Calls `strike(rule)` for each rule that strikes.
+  template <class Strike>
+  void judge(Occasion occasion, const Subject& subject, Strike strike) {
+    for (Entry& entry : entries_) {
+      if (entry.rule.occasion() == occasion && matches(entry.rule, subject) &&
+          is_chosen(entry.rule, ++entry.matches))
+        strike(entry.rule);
+    }
+  }
+
+  static bool matches(const Rule& rule, const Subject& subject);
+
+ private:
+  struct Entry {
+    Rule rule;
+    std::uint64_t matches = 0;
+  };
+
+  bool is_chosen(const Rule& rule, std::uint64_t nth) const;
+
+  std::uint64_t seed_;
+  std::vector<Entry> entries_;
+  unsigned occasions_ = 0;
+};
+
+/// What counts a rule's strikes.
+constexpr Counter counter_for(Action action) {
+  return static_cast<Counter>(static_cast<int>(Counter::fault_drops) +
+                              static_cast<int>(std::min(action, Action::rnr)));
+}
+static_assert(counter_for(Action::delay) == Counter::fault_delays &&
+              counter_for(Action::fail) == Counter::fault_errors);
+
+}  // namespace verbena::faults

@@ -1,0 +1,263 @@
+#include "lab/strict/sanitizer.hpp"
+
+#include "os/address_space.hpp"
+#include "os/process.hpp"
+#include "protocol/verbs/names.hpp"
+#include "protocol/wire/crc32c.hpp"
+
+namespace verbena {
+namespace {
+
+/// What a card would pin.
+std::uint64_t locked_size(const Region& region) {
+  if (region.backing != Backing::checked) return 0;
+  const auto page = static_cast<std::uint64_t>(getpagesize());
+  return (region.start % page + region.length + page - 1) / page * page;
+}
+
+bool covers(std::uint64_t start, std::uint64_t length, std::uintptr_t address) {
+  return address - start < length;
+}
+
+}  // namespace
+
+Sanitizer::Sanitizer(Memory& memory, std::function<void(Counter)> count)
+    : memory_{memory}, count_{std::move(count)} {
+  memory_.on_unmapped = [this](std::uintptr_t address) { on_unmapped(address); };
+}
+
+/// Each place in the program is reported once for each kind of finding.
+void Sanitizer::report(Severity severity, std::string_view finding, std::string_view origin,
+                       const os::Stack& stack) {
+  if (!reported_.emplace(severity, origin, stack).second) return;
+  const bool is_error = severity == Severity::error;
+  if (is_error) ++errors_;
+  count_(is_error ? Counter::strict_errors : Counter::strict_warnings);
+  const os::NoCancellation no_cancellation;
+  const std::string frames = stack.describe();
+  os::print_error_line(text("verbena: strict: {}: {}{}", is_error ? "error" : "warning", finding,
+                            frames.empty() ? "" : text(". {}:{}", origin, frames)));
+}
+
+template <class Match>
+std::pair<const QpContext*, const Sanitizer::Send*> Sanitizer::find_send(Match matches) const {
+  for (const auto& [qp, sends] : sends_) {
+    if (qp->state() == IBV_QPS_ERR || qp->state() == IBV_QPS_RESET) continue;
+    for (const Send& send : sends) {
+      if (std::ranges::any_of(send.buffers, matches)) return {qp, &send};
+    }
+  }
+  return {};
+}
+
+template <class Match>
+const Sanitizer::Posting* Sanitizer::find_receive(Match matches) const {
+  for (const auto& [queue, postings] : receives_) {
+    const auto waiting =
+        static_cast<std::ptrdiff_t>(std::min<std::size_t>(queue->posted(), postings.size()));
+    const auto found = std::find_if(
+        postings.end() - waiting, postings.end(),
+        [&](const Posting& posting) { return std::ranges::any_of(posting.buffers, matches); });
+    if (found != postings.end()) return &*found;
+  }
+  return nullptr;
+}
+
+// Memory
+
+void Sanitizer::on_register(std::uint32_t key, const Region& region) {
+  const os::Stack& stack = (regions_[key] = {region, os::Stack::here()}).stack;
+  const std::uint64_t limit = os::locked_memory_limit();
+  if (std::exchange(locked_bytes_, locked_bytes_ + locked_size(region)) > limit ||
+      locked_bytes_ <= limit)
+    return;
+  report(Severity::warning,
+         text("MR {:#x} takes registered memory to {} bytes, past the locked-memory limit of {}, "
+              "so a card would refuse it to an ordinary user; register less, or raise ulimit -l",
+              key, locked_bytes_, limit),
+         "It was registered at", stack);
+}
+
+void Sanitizer::on_deregister(std::uint32_t key) {
+  const auto registration = regions_.extract(key);
+  if (!registration) return;
+  const Region& region = registration.mapped().region;
+  locked_bytes_ -= locked_size(region);
+
+  const auto uses_it = [key](const ibv_sge& buffer) {
+    return buffer.lkey == key && buffer.length > 0;
+  };
+  if (const auto [qp, send] = find_send(uses_it); send != nullptr) {
+    report(send->may_be_known(*qp) ? Severity::warning : Severity::error,
+           text("MR {:#x} was deregistered with work outstanding: {} (wr_id {:#x}) on QP {:#x} "
+                "uses it; poll its completion first",
+                key, name(send->opcode), send->wr_id, qp->number),
+           "The request was posted at", send->stack);
+  } else if (const Posting* const receive = find_receive(uses_it)) {
+    report(Severity::error,
+           text("MR {:#x} was deregistered with work outstanding: a receive (wr_id {:#x}) uses it, "
+                "and will fail if a message comes; destroy the QP first",
+                key, receive->wr_id),
+           "The receive was posted at", receive->stack);
+  } else if (region.backing == Backing::checked &&
+             !os::check_mapped(region.start, region.length, false)) {
+    report(Severity::warning,
+           text("the memory of MR {:#x} was unmapped while it was registered; deregister it first",
+                key),
+           "The region was registered at", registration.mapped().stack);
+  }
+}
+
+void Sanitizer::on_unmap(std::uintptr_t start, std::size_t length) {
+  const auto is_hit = [&](const ibv_sge& buffer) {
+    return (covers(start, length, buffer.addr) || covers(buffer.addr, buffer.length, start)) &&
+           buffer.length > 0 && regions_.contains(buffer.lkey);
+  };
+  const auto finding = [&](const Posting& posting) {
+    return text(
+        "the memory at {:#x} was unmapped with work outstanding: a request (wr_id {:#x}) uses it; "
+        "let that finish, and deregister the memory first",
+        start, posting.wr_id);
+  };
+  if (const auto [qp, send] = find_send(is_hit); send != nullptr) {
+    report(send->may_be_known(*qp) ? Severity::warning : Severity::error, finding(*send),
+           "The request was posted at", send->stack);
+  } else if (const Posting* const receive = find_receive(is_hit)) {
+    report(Severity::error, finding(*receive), "The receive was posted at", receive->stack);
+  }
+}
+
+void Sanitizer::on_unmapped(std::uintptr_t address) {
+  const std::string finding = text(
+      "the memory at {:#x} was unmapped with work outstanding, while it was registered; let the "
+      "work finish and deregister it first",
+      address);
+  const auto holds_it = [address](const ibv_sge& buffer) {
+    return covers(buffer.addr, buffer.length, address);
+  };
+  if (const Send* const send = find_send(holds_it).second)
+    return report(Severity::error, finding, "The request was posted at", send->stack);
+  for (const auto& [queue, postings] : receives_) {
+    for (const Posting& receive : postings) {
+      if (std::ranges::any_of(receive.buffers, holds_it))
+        return report(Severity::error, finding, "The receive was posted at", receive.stack);
+    }
+  }
+  for (const auto& [key, each] : regions_) {
+    if (covers(each.region.start, each.region.length, address))
+      return report(Severity::error, finding, "The region was registered at", each.stack);
+  }
+}
+
+// Queues
+
+void Sanitizer::on_create(const QpContext& qp) {
+  for (const auto& [queue, slots] :
+       {std::pair{qp.send_cq, qp.capacity.max_send_wr}, {qp.receive_cq, qp.capacity.max_recv_wr}})
+    feeding_[queue] += slots;
+  for (const CompletionQueue* queue : {qp.send_cq, qp.receive_cq}) {
+    if (queue == nullptr || feeding_[queue] <= queue->capacity()) continue;
+    report(Severity::warning,
+           text("CQ {} is too small for its queues: it has {} entries and they have {} slots, so "
+                "it overruns if enough requests are signaled",
+                queue->number(), queue->capacity(), feeding_[queue]),
+           "The last of them was created at", os::Stack::here());
+  }
+}
+
+void Sanitizer::on_destroy(QpContext& qp) {
+  feeding_[qp.send_cq] -= qp.capacity.max_send_wr;
+  feeding_[qp.receive_cq] -= qp.capacity.max_recv_wr;
+  sends_.erase(&qp);
+  if (qp.srq == nullptr) receives_.erase(qp.inbox(0).queue);
+}
+
+void Sanitizer::on_overrun(const CompletionQueue& queue) {
+  report(Severity::error,
+         text("CQ {} is too small for its queues: its {} entries have overrun", queue.number(),
+              queue.capacity()),
+         "The latest request was posted at", last_post_);
+}
+
+void Sanitizer::on_leftovers(std::string_view objects, std::string_view occasion) {
+  if (!objects.empty())
+    report(Severity::warning, text("objects were left {}: {}", occasion, objects), occasion, {});
+}
+
+void Sanitizer::after_fork_in_child() {
+  errors_ = 0;
+  sends_.clear();
+  receives_.clear();
+}
+
+// Requests
+
+/// Fails with EFAULT if a buffer is not mapped, and in other ways if its key does not hold.
+Result<std::uint64_t> Sanitizer::digest(const QpContext& qp, Sges buffers) {
+  std::uint64_t sum = 0;
+  for (const ibv_sge& buffer : buffers) {
+    VERBENA_TRY(extent, memory_.keys.translate(buffer, {qp.domain}));
+    for (std::size_t done = 0; done < buffer.length && extent.backing != Backing::null;
+         done += scratch_.size()) {
+      const MutableBytes piece = scratch_.slice(0, std::min(scratch_.size(), buffer.length - done));
+      if (!os::try_read(extent.data + done, piece)) return refuse(EFAULT, "");
+      sum = sum * 31 + wire::crc32c(piece);
+    }
+  }
+  return sum;
+}
+
+void Sanitizer::on_post(const QpContext& qp, std::uint64_t first) {
+  last_post_ = os::Stack::here();
+  std::deque<Send>& sends = sends_[&qp];
+  for (std::uint64_t index = first; index < qp.sends.tail(); ++index) {
+    const SendWqe& wqe = qp.sends[index];
+    const Sges buffers = qp.sends.buffers(index);
+    if (buffers.empty()) continue;
+    const auto sum = wqe.traits().sends_data ? digest(qp, buffers) : refuse(ENODATA, "");
+    sends.push_back({{wqe.wr_id, {buffers.begin(), buffers.end()}, last_post_},
+                     index,
+                     wqe.opcode,
+                     wqe.has(IBV_SEND_SIGNALED),
+                     sum ? std::optional{*sum} : std::nullopt,
+                     qp.counters[Counter::bytes_received]});
+  }
+  while (sends.size() > qp.capacity.max_send_wr)
+    sends.pop_front();  // Those were from before a reset.
+}
+
+void Sanitizer::on_post(const ReceiveQueue& queue, const ibv_recv_wr& request) {
+  last_post_ = os::Stack::here();
+  std::deque<Posting>& postings = receives_[&queue];
+  postings.push_back(
+      {request.wr_id, {request.sg_list, request.sg_list + request.num_sge}, last_post_});
+  while (postings.size() > queue.posted() + 1)
+    postings.pop_front();  // One more may be being filled.
+}
+
+void Sanitizer::on_completion() {
+  for (auto& [qp, sends] : sends_) {
+    for (; !sends.empty() && sends.front().index < qp->sends.head(); sends.pop_front()) {
+      if (qp->can_send()) check_unchanged(*qp, sends.front());
+    }
+  }
+  std::erase_if(sends_, [](const auto& each) { return each.second.empty(); });
+}
+
+void Sanitizer::check_unchanged(const QpContext& qp, const Send& send) {
+  if (!send.digest) return;
+  const auto now = digest(qp, send.buffers);
+  if (now ? *now == *send.digest : now.error().code != EFAULT) return;
+  // What the peer sends can tell a program that its own message has arrived, or can land in the
+  // buffer.
+  const bool has_heard = qp.counters[Counter::bytes_received] != send.bytes_received;
+  report(has_heard ? Severity::warning : Severity::error,
+         text("the send buffer of {} (wr_id {:#x}) on QP {:#x} was {} before its completion, and a "
+              "card may read it until then; {}",
+              name(send.opcode), send.wr_id, qp.number, now ? "changed" : "unmapped",
+              has_heard ? "that is safe only if the peer had answered it"
+                        : "poll the completion first, or send it inline"),
+         "The request was posted at", send.stack);
+}
+
+}  // namespace verbena

@@ -1,0 +1,183 @@
+#include "lab/trace/connection.hpp"
+
+#include <deque>
+#include <list>
+#include <map>
+
+namespace verbena::trace {
+namespace {
+
+/// A request that has waited this long loses its claim on a response to a newer one.
+constexpr Duration kClaimLifetime = 50ms;
+
+/// One direction of a connection.
+struct Flow {
+  Endpoint from, to;
+  Flow* reverse = nullptr;  ///< Itself, for a QP that is connected to itself.
+  bool has_requests = false, has_responses = false;
+  std::optional<std::size_t> connection;
+  Side side = kLeft;
+};
+
+void join(Flow& one, Flow& other) {
+  one.reverse = &other;
+  other.reverse = &one;
+  one.from = other.to;
+  other.from = one.to;
+}
+
+/// Finds each packet's flow, and each flow's reverse. The second is the hard part, since packets
+/// of connected services name only the QP that they go to.
+class Pairing {
+ public:
+  Flow& place(const Packet& packet) {
+    if (packet.mad) return place_management(packet, *packet.mad);
+    if (packet.is_datagram() && !packet.is_cut) return place_datagram(packet);
+    Flow& flow = flow_between({packet.source}, {packet.destination, packet.header.destination});
+    flow.has_requests |= packet.is_reliable() && packet.is_request();
+    flow.has_responses |= packet.is_response();
+    if (!flow.reverse && packet.is_reliable()) match_by_psn(packet, flow);
+    return flow;
+  }
+
+  /// Ends that disagree on PSNs never match. If two addresses have only one flow of requests and
+  /// one of responses left over, those belong together.
+  void match_leftovers() {
+    using Route = std::pair<Gid, Gid>;
+    std::map<Route, std::vector<Flow*>> asking, answering;
+    for (Flow& flow : flows_) {
+      if (flow.reverse) continue;
+      if (flow.has_requests) asking[{flow.from.address, flow.to.address}].push_back(&flow);
+      if (flow.has_responses) answering[{flow.to.address, flow.from.address}].push_back(&flow);
+    }
+    for (const auto& [route, requests] : asking) {
+      const std::vector<Flow*>& responses = answering[route];
+      if (requests.size() == 1 && responses.size() == 1) join(*requests[0], *responses[0]);
+    }
+  }
+
+ private:
+  /// A request whose flow has no reverse yet.
+  struct Claim {
+    Flow* flow;
+    Duration time;
+  };
+  /// The CM's name for one end of an exchange: its address, its peer's, and the ID that it chose.
+  using CmName = std::tuple<Gid, Gid, std::uint32_t>;
+  struct CmEnd {
+    Flow* outgoing = nullptr;
+    std::uint64_t transaction = 0;
+  };
+
+  Flow& flow_between(const Endpoint& from, const Endpoint& to) {
+    Flow*& flow = by_ends_[{from, to}];
+    if (!flow) flow = &flows_.emplace_back(Flow{from, to});
+    return *flow;
+  }
+
+  Flow& place_datagram(const Packet& packet) {
+    const Endpoint sender{packet.source, packet.header.source};
+    const Endpoint receiver{packet.destination, packet.header.destination};
+    Flow& flow = flow_between(sender, receiver);
+    if (!flow.reverse) join(flow, flow_between(receiver, sender));
+    return flow;
+  }
+
+  /// A response goes with the oldest request that has its PSN and came the opposite way.
+  void match_by_psn(const Packet& packet, Flow& flow) {
+    const std::uint32_t psn = packet.header.psn.value();
+    if (packet.is_request()) {
+      if (packet.is_lost()) return;
+      auto& claims = claims_[{packet.source, packet.destination, psn}];
+      while (!claims.empty() && packet.time - claims.front().time > kClaimLifetime)
+        claims.pop_front();
+      if (claims.empty() || claims.back().flow != &flow) claims.push_back({&flow, packet.time});
+      return;
+    }
+    const auto found = claims_.find({packet.destination, packet.source, psn});
+    if (found == claims_.end()) return;
+    auto& claims = found->second;
+    for (auto claim = claims.begin(); claim != claims.end();) {
+      if (claim->flow != &flow && !claim->flow->reverse) return join(*claim->flow, flow);
+      // On one address, a flow meets its own requests too. One of those is enough to keep.
+      const bool is_spent = claim->flow->reverse != nullptr || claim != claims.begin();
+      claim = is_spent ? claims.erase(claim) : std::next(claim);
+    }
+  }
+
+  Flow& place_management(const Packet& packet, const wire::Mad& mad) {
+    using enum wire::Mad::Kind;
+    Flow& flow = flow_of_exchange(packet, mad);
+    if (mad.kind() == request) name_sender(flow, mad.get(wire::request::kQpn));
+    if (mad.kind() == reply) {
+      const Qpn qpn = mad.get(wire::reply::kQpn);
+      name_sender(flow, qpn != 0 ? qpn : mad.get(wire::reply::kXrcQpn));
+    }
+    if (mad.kind() == lookup_request || mad.kind() == lookup_reply)
+      flow.from.qpn = flow.to.qpn = wire::kManagementQpn;
+    return flow;
+  }
+
+  Flow& flow_of_exchange(const Packet& packet, const wire::Mad& mad) {
+    using enum wire::Mad::Kind;
+    const bool opens = mad.kind() == request || mad.kind() == lookup_request;
+    const bool is_anonymous = mad.kind() == lookup_reply;
+    const CmName sender{packet.source, packet.destination, mad.get(wire::kSenderId)};
+    const CmName receiver{
+        packet.destination, packet.source,
+        mad.get(is_anonymous ? wire::lookup_reply::kRequestId : wire::kReceiverId)};
+
+    if (const auto peer = cm_ends_.find(receiver); !opens && peer != cm_ends_.end()) {
+      Flow& flow = *peer->second.outgoing->reverse;
+      if (!is_anonymous) cm_ends_.try_emplace(sender, CmEnd{&flow});
+      return flow;
+    }
+    CmEnd& end = cm_ends_[sender];
+    if (!end.outgoing || (opens && end.transaction != mad.transaction())) {
+      Flow& out = flows_.emplace_back(Flow{.to = {packet.destination}});
+      join(out, flows_.emplace_back(Flow{.to = {packet.source}}));
+      end = {&out, mad.transaction()};
+    }
+    return *end.outgoing;
+  }
+
+  /// From now on, what goes to this QP is part of this connection, even if the number is reused.
+  void name_sender(Flow& flow, Qpn qpn) {
+    if (qpn == 0) return;  // The snap length took it.
+    flow.from.qpn = flow.reverse->to.qpn = qpn;
+    by_ends_[{{flow.to.address}, flow.from}] = flow.reverse;
+  }
+
+  std::deque<Flow> flows_;
+  std::map<std::pair<Endpoint, Endpoint>, Flow*> by_ends_;
+  std::map<std::tuple<Gid, Gid, std::uint32_t>, std::list<Claim>> claims_;
+  std::map<CmName, CmEnd> cm_ends_;
+};
+
+}  // namespace
+
+std::vector<Connection> find_connections(std::span<const Packet> packets) {
+  Pairing pairing;
+  std::vector<Flow*> flows;
+  for (const Packet& packet : packets) flows.push_back(&pairing.place(packet));
+  pairing.match_leftovers();
+
+  std::vector<Connection> connections;
+  for (std::size_t i = 0; i < packets.size(); ++i) {
+    Flow& flow = *flows[i];
+    const bool is_looped = flow.reverse == &flow;
+    if (!flow.connection) {
+      flow.connection = connections.size();
+      connections.push_back({.ends = {flow.from, flow.to}});
+      if (flow.reverse && !is_looped) {
+        flow.reverse->connection = flow.connection;
+        flow.reverse->side = kRight;
+      }
+    }
+    const Side from = is_looped && packets[i].is_response() ? kRight : flow.side;
+    connections[*flow.connection].crossings.push_back({&packets[i], from});
+  }
+  return connections;
+}
+
+}  // namespace verbena::trace

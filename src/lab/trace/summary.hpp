@@ -1,0 +1,28 @@
+#pragma once
+
+#include "lab/trace/caption.hpp"
+#include "lab/trace/capture.hpp"
+
+namespace verbena::trace {
+
+/// Something that a connection did not recover from.
+struct Finding {
+  std::size_t event;
+  std::string what;
+  std::string advice;  ///< What the program sees of it, and where to look.
+};
+
+struct Summary {
+  std::string title;
+  Tone tone = Tone::plain;           ///< Of the worst that happened.
+  std::vector<std::string> traffic;  ///< A line for each end that sent any.
+  std::string counts;                ///< Of packets, and of each kind of trouble.
+  std::vector<Finding> findings;
+};
+
+Summary summarize(const Story& story);
+
+/// "17 packets in 1 connection, over 80.2 ms".
+std::string overview(const Capture& capture, std::span<const Story> stories);
+
+}  // namespace verbena::trace

@@ -1,0 +1,213 @@
+#include "lab/trace/words.hpp"
+
+#include "base/text.hpp"
+
+namespace verbena::trace {
+namespace {
+
+using MadKind = wire::Mad::Kind;
+
+struct NakWords {
+  const char* meaning;
+  const char* consequence;
+};
+
+/// In the order of wire::Nak.
+constexpr NakWords kNakWords[] = {
+    {"sequence error", ""},
+    {"invalid request",
+     "The work request fails with status 9, IBV_WC_REM_INV_REQ_ERR. Check the size of the "
+     "receive buffer, the QP's access flags and read depth, and the alignment of an atomic."},
+    {"remote access error",
+     "The work request fails with status 10, IBV_WC_REM_ACCESS_ERR. Check the rkey, the address "
+     "and length, and the access flags of the region and the QP."},
+    {"remote operation error",
+     "The work request fails with status 11, IBV_WC_REM_OP_ERR. Check the lkey and address of the "
+     "receive that the peer posted."},
+};
+
+const NakWords* words_of_nak(wire::Syndrome syndrome) {
+  const auto code = static_cast<std::size_t>(syndrome.nak_code());
+  const bool is_known = syndrome.kind() == wire::Syndrome::Kind::nak && code < std::size(kNakWords);
+  return is_known ? &kNakWords[code] : nullptr;
+}
+
+std::string name_of_answer(const Packet& packet) {
+  if (packet.is_cut) return "ACK or NAK";
+  if (!packet.is_nak()) return "ACK";
+  if (packet.is_rnr_nak()) return "RNR NAK: receiver not ready";
+  const wire::Syndrome syndrome = packet.header.syndrome;
+  const NakWords* const words = words_of_nak(syndrome);
+  return words ? text("NAK: {}", words->meaning) : text("NAK: syndrome {:#x}", syndrome.raw);
+}
+
+std::string name_of_transport(const Packet& packet) {
+  switch (packet.traits().operation) {
+    using enum wire::Operation;
+    case send:
+      return "SEND";
+    case write:
+      return "WRITE";
+    case read:
+      return "READ";
+    case compare_swap:
+      return "COMPARE_SWAP";
+    case fetch_add:
+      return "FETCH_ADD";
+    case atomic_write:
+      return "ATOMIC_WRITE";
+    case read_response:
+      return "READ response";
+    case atomic_acknowledge:
+      return "ATOMIC ACK";
+    default:
+      return name_of_answer(packet);
+  }
+}
+
+const char* name_of_mad(MadKind kind) {
+  constexpr const char* kNames[] = {"REQ",  "MRA",  "REJ",      "REP",     "RTU",
+                                    "DREQ", "DREP", "SIDR REQ", "SIDR REP"};
+  return kNames[static_cast<unsigned>(kind) - static_cast<unsigned>(MadKind::request)];
+}
+
+const char* meaning_of_rejection(std::uint32_t reason) {
+  switch (reason) {
+    using namespace wire::reject;
+    case kTimeout:
+      return "timeout";
+    case kInvalidCommId:
+      return "invalid communication ID";
+    case kInvalidServiceId:
+      return "invalid service ID, nobody listens on that port";
+    case kInvalidTransport:
+      return "invalid transport service type";
+    case kInvalidMtu:
+      return "invalid path MTU";
+    case kConsumer:
+      return "consumer reject, the program refused";
+    case kVendorOption:
+      return "vendor option not supported";
+    default:
+      return "see enum ib_cm_rej_reason";
+  }
+}
+
+/// rdma_cm keeps a port space and a port in the low half of a service ID.
+std::string name_of_service_id(std::uint64_t id) {
+  return id >> 24 == 1 ? text("port {}", id & 0xFFFF) : text("service {:#x}", id);
+}
+
+std::string fields_of_mad(const wire::Mad& mad) {
+  using namespace wire;
+  switch (mad.kind()) {
+    case MadKind::request:
+      return text("{}, starting PSN {}, MTU {}, timeout {}, {} retries",
+                  name_of_service_id(mad.get<std::uint64_t>(request::kServiceId)),
+                  mad.get(request::kStartingPsn), 128U << mad.get(request::kPathMtu),
+                  mad.get(request::kAckTimeout), mad.get(request::kRetryCount));
+    case MadKind::reply:
+      return text("starting PSN {}", mad.get(reply::kStartingPsn));
+    case MadKind::receipt:
+      return "received, but the answer will take longer";
+    case MadKind::reject:
+      return text("reason {}: {}", mad.get(reject::kReason),
+                  meaning_of_rejection(mad.get(reject::kReason)));
+    case MadKind::lookup_request:
+      return name_of_service_id(mad.get<std::uint64_t>(lookup_request::kServiceId));
+    case MadKind::lookup_reply:
+      if (const auto status = mad.get(lookup_reply::kStatus); status != lookup_reply::kFound)
+        return text("refused with status {}", status);
+      return text("QP {:#x}, qkey {:#x}", mad.get(lookup_reply::kQpn),
+                  mad.get(lookup_reply::kQkey));
+    default:
+      return {};
+  }
+}
+
+std::string fields_of_transport(const Packet& packet) {
+  using enum wire::Operation;
+  const wire::Header& header = packet.header;
+  const wire::OpcodeTraits& traits = packet.traits();
+  std::string fields;
+  const auto add = [&](const std::string& field) { append_listed(fields, field); };
+  if (traits.deth) add(text("qkey {:#x}", header.qkey));
+  if (traits.xrceth) add(text("SRQ {:#x}", header.srq_number));
+  if (traits.reth || traits.atomic_eth)
+    add(text("rkey {:#x}, address {:#x}", header.rkey, header.address));
+  if (traits.operation == fetch_add) add(text("add {:#x}", header.swap_or_add));
+  if (traits.operation == compare_swap)
+    add(text("compare {:#x}, swap {:#x}", header.compare, header.swap_or_add));
+  if (traits.operation == atomic_acknowledge) add(text("was {:#x}", header.original));
+  if (traits.trailer == wire::Trailer::immediate) add(text("immediate {:#x}", header.trailer));
+  if (traits.trailer == wire::Trailer::invalidate) add(text("invalidate {:#x}", header.trailer));
+  if (packet.is_rnr_nak()) add("wait " + span_of_time(header.syndrome.rnr_delay()));
+  return fields;
+}
+
+}  // namespace
+
+std::string name_of(const Packet& packet) {
+  switch (packet.kind) {
+    case Packet::Kind::transport:
+      return name_of_transport(packet);
+    case Packet::Kind::management:
+      return text("CM {}", name_of_mad(packet.mad->kind()));
+    case Packet::Kind::congestion:
+      return "CNP: congestion, slow down";
+    case Packet::Kind::unknown:
+      return text("unknown opcode {:#04x}", packet.header.opcode);
+    case Packet::Kind::malformed:
+      break;
+  }
+  return text("malformed, opcode {:#04x}", packet.header.opcode);
+}
+
+std::string_view name_of(wire::Position position) {
+  constexpr std::string_view kNames[] = {"Middle", "First", "Last", "Only"};
+  return kNames[static_cast<unsigned>(position)];
+}
+
+std::string_view name_of(wire::Service service) {
+  using enum wire::Service;
+  if (service == rc) return "RC";
+  if (service == uc) return "UC";
+  return service == ud ? "UD" : "XRC";
+}
+
+std::string qp_name(const Endpoint& endpoint) {
+  return endpoint.qpn ? text("QP {:#x}", *endpoint.qpn) : "QP ?";
+}
+
+std::string name_of(const Endpoint& endpoint) {
+  return text("{} {}", to_string(endpoint.address), qp_name(endpoint));
+}
+
+std::string fields_of(const Packet& packet) {
+  if (packet.is_cut) return "headers cut by the snap length";
+  if (packet.mad) return fields_of_mad(*packet.mad);
+  return packet.kind == Packet::Kind::transport ? fields_of_transport(packet) : "";
+}
+
+std::string consequence_of(const Packet& packet) {
+  if (packet.is_fatal_nak()) {
+    const NakWords* const words = words_of_nak(packet.header.syndrome);
+    return words ? words->consequence : "The work request fails.";
+  }
+  if (!packet.mad) return {};
+  if (packet.mad->kind() == MadKind::reject) return "The program gets RDMA_CM_EVENT_REJECTED.";
+  if (packet.mad->kind() == MadKind::lookup_reply &&
+      packet.mad->get(wire::lookup_reply::kStatus) != wire::lookup_reply::kFound) {
+    return "The program gets RDMA_CM_EVENT_UNREACHABLE.";
+  }
+  return {};
+}
+
+std::string span_of_time(Duration duration) {
+  const double milliseconds = in_milliseconds(duration);
+  if (duration < 1ms) return text("{:.0f} µs", milliseconds * 1000);
+  if (duration < 1s) return text("{:.4g} ms", milliseconds);
+  return text("{:.2f} s", milliseconds / 1000);
+}
+
+}  // namespace verbena::trace

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <vector>
+
+#include "base/envelope.hpp"
+#include "protocol/wire/mad.hpp"
+
+/// What the two ends tell each other, and how it lies in the messages.
+namespace verbena::cm {
+
+/// An IP address and a port.
+struct Endpoint {
+  Gid address;
+  std::uint16_t port = 0;
+
+  bool operator==(const Endpoint&) const = default;
+  bool is_any() const { return address.is_zero() || address == Gid::from_ipv4(0); }
+};
+
+std::string to_string(const Endpoint& endpoint);
+
+enum class Transport : std::uint8_t { rc, uc, xrc, ud, unknown };
+
+/// The most that the three bits of a retry count hold.
+inline constexpr std::uint8_t kMaxRetryCount = 7;
+
+/// What each end says of its own queue pair.
+struct Terms {
+  Qpn qpn = 0;
+  std::uint32_t receive_psn = 0;  ///< As Linux has it: the PSN at which the *other* end starts.
+  std::uint32_t qkey = 0;
+  std::uint64_t guid = 0;
+  std::uint8_t responder_resources = 0;
+  std::uint8_t initiator_depth = 0;
+  std::uint8_t rnr_retry_count = 0;  ///< For the other end to use.
+  bool flow_control = false;
+  bool has_srq = false;
+  std::vector<std::uint8_t> private_data;  ///< Arrives padded to the size of its place.
+};
+
+/// What the active end asks for.
+struct Proposal {
+  std::uint16_t port_space = 0;
+  Endpoint source;
+  Endpoint destination;
+  Transport transport = Transport::rc;
+  Envelope path;  ///< From the active end.
+  std::uint8_t mtu = 0;
+  std::uint8_t ack_timeout = 0;
+  std::uint8_t retry_count = 0;
+  Terms terms;
+};
+
+/// How much private data each message takes from a program.
+std::size_t room_in_request(Transport transport);
+std::size_t room_in_reply(Transport transport);
+std::size_t room_in_rejection(Transport transport);
+
+wire::Mad make_request(const Proposal& proposal);
+/// Empty if it does not ask for a service named by IP address and port.
+std::optional<Proposal> read_request(const wire::Mad& request);
+
+wire::Mad make_reply(Transport transport, const Terms& terms);
+Terms read_reply(Transport transport, const wire::Mad& reply);
+
+}  // namespace verbena::cm

@@ -1,0 +1,152 @@
+#include "protocol/transport/assembler.hpp"
+
+#include "protocol/verbs/names.hpp"
+
+namespace verbena {
+namespace {
+
+using wire::Operation;
+using wire::Trailer;
+
+tl::unexpected<Rejection> no_receive() {
+  return tl::unexpected{Rejection{Rejection::Kind::no_receive}};
+}
+
+tl::unexpected<Rejection> no_such_srq(std::uint32_t srq_number) {
+  return invalid_request(
+      "this process has no SRQ {:#x} in the QP's XRC domain; send the number that "
+      "ibv_get_srq_num gave the QP's creator",
+      srq_number);
+}
+
+}  // namespace
+
+Verdict<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number, unsigned needs) {
+  if ((qp.attributes.qp_access_flags & needs) == 0) {
+    return invalid_request("qp_access_flags lacks {}; add it on the way to INIT",
+                           access_names(needs));
+  }
+  if (qp.xrc_inboxes == nullptr) return Accessor{qp.domain, qp.number, needs};
+  const ReceiveQueue* const srq = qp.inbox(srq_number).queue;
+  if (srq == nullptr) return no_such_srq(srq_number);
+  return Accessor{srq->domain(), qp.number, needs};
+}
+
+ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::uint32_t size) {
+  const wire::Header& header = packet.header;
+  const Envelope& envelope = *packet.envelope;
+  ibv_wc wc{
+      .opcode = IBV_WC_RECV,
+      .byte_len = size,
+      .src_qp = header.traits().deth ? header.source : qp.attributes.dest_qp_num,
+      .pkey_index = qp.attributes.pkey_index,
+      .slid = envelope.source_lid,
+      .sl = envelope.service_level,
+      .dlid_path_bits = static_cast<std::uint8_t>(envelope.destination_lid & Port::kPathBits)};
+  if (header.traits().trailer == Trailer::immediate) {
+    wc.wc_flags = IBV_WC_WITH_IMM;
+    wc.imm_data = big_endian(header.trailer);
+  } else if (header.traits().trailer == Trailer::invalidate) {
+    wc.wc_flags = IBV_WC_WITH_INV;
+    wc.invalidated_rkey = header.trailer;
+  }
+  return wc;
+}
+
+Verdict<> Assembler::place(const wire::Packet& packet) {
+  const wire::Header& header = packet.header;
+  const wire::OpcodeTraits& traits = header.traits();
+  VERBENA_CHECK(check_shape(packet));
+  if (traits.first()) {
+    offset_ = 0;
+    srq_number_ = header.srq_number;
+    target_ = {header.address, header.length, header.rkey};
+  }
+  VERBENA_CHECK(traits.operation == Operation::send ? place_send(packet) : place_write(packet));
+  offset_ += packet.size();
+  operation_ = traits.last() ? Operation::none : traits.operation;
+  return {};
+}
+
+Verdict<> Assembler::check_shape(const wire::Packet& packet) const {
+  const wire::OpcodeTraits& traits = packet.header.traits();
+  if (operation_ != (traits.first() ? Operation::none : traits.operation)) {
+    return invalid_request(
+        "opcode {:#x} cannot come {}; check that both ends start at the same PSN",
+        packet.header.opcode,
+        is_mid_message() ? "in the middle of this message" : "first in a message");
+  }
+  if (!packet.fits(qp_.mtu(), traits.last()) || (!traits.first() && packet.size() == 0)) {
+    return invalid_request(
+        "a packet of {} does not fit the path MTU of {}; give both ends the same",
+        counted(packet.train_mtu != 0 ? packet.train_mtu : packet.size(), "byte"), qp_.mtu());
+  }
+  return {};
+}
+
+Verdict<> Assembler::place_send(const wire::Packet& packet) {
+  const ReceiveQueue* const queue = qp_.inbox(srq_number_).queue;
+  if (queue == nullptr) return no_such_srq(srq_number_);
+  const Receive* const receive =
+      qp_.sabotage.finds_no_receive ? nullptr : qp_.claim_receive(srq_number_);
+  if (receive == nullptr) return no_receive();
+  if (qp_.sabotage.receive_status != IBV_WC_SUCCESS) [[unlikely]] {
+    return tl::unexpected{
+        Rejection{Rejection::Kind::operation, qp_.blame_fault(), qp_.sabotage.receive_status}};
+  }
+
+  const bool last = packet.header.traits().last();
+  const std::uint64_t size = std::uint64_t{offset_} + packet.size();
+  if (size > std::min<std::uint64_t>(receive->capacity, limits::kMessageBytes)) {
+    return tl::unexpected{
+        Rejection{Rejection::Kind::invalid_request,
+                  text("the message has {}{}, but the buffer only {}; post a larger one",
+                       last ? "" : "more than ", counted(size, "byte"), receive->capacity),
+                  IBV_WC_LOC_LEN_ERR}};
+  }
+  auto stored = qp_.memory.scatter(receive->buffers(), offset_, packet.payload,
+                                   {.domain = queue->domain(), .needs = IBV_ACCESS_LOCAL_WRITE});
+  if (!stored) {
+    return tl::unexpected{Rejection{Rejection::Kind::operation, std::move(stored.error().reason),
+                                    IBV_WC_LOC_PROT_ERR}};
+  }
+  if (packet.header.traits().trailer == Trailer::invalidate) {
+    auto invalidated = qp_.memory.keys.invalidate(packet.header.trailer,
+                                                  {queue->domain(), qp_.number, kRemoteAccess});
+    if (!invalidated) {
+      return tl::unexpected{Rejection{
+          Rejection::Kind::access, std::move(invalidated.error().reason), IBV_WC_LOC_ACCESS_ERR}};
+    }
+  }
+  if (last) complete(packet, IBV_WC_RECV);
+  return {};
+}
+
+Verdict<> Assembler::place_write(const wire::Packet& packet) {
+  const wire::OpcodeTraits& traits = packet.header.traits();
+  auto accessor = remote_accessor(qp_, srq_number_, IBV_ACCESS_REMOTE_WRITE);
+  VERBENA_CHECK(accessor);
+  const std::uint32_t left = target_.length - offset_;
+  if (target_.length > limits::kMessageBytes ||
+      (traits.last() ? packet.size() != left : packet.size() >= left)) {
+    return invalid_request("the packets of a write do not add up to its length of {}",
+                           target_.length);
+  }
+  const bool takes_receive = traits.takes_receive();
+  if (takes_receive && (qp_.sabotage.finds_no_receive || qp_.claim_receive(srq_number_) == nullptr))
+    return no_receive();
+
+  auto stored = qp_.memory.scatter({&target_, 1}, offset_, packet.payload, *accessor);
+  if (!stored) return access_denied(stored.error());
+  if (takes_receive) complete(packet, IBV_WC_RECV_RDMA_WITH_IMM);
+  if (traits.last()) qp_.count(Counter::requests_served);
+  return {};
+}
+
+void Assembler::complete(const wire::Packet& packet, ibv_wc_opcode opcode) {
+  ibv_wc wc = receive_completion(qp_, packet, offset_ + packet.size());
+  wc.opcode = opcode;
+  qp_.complete_receive(wc, packet.header.solicited);
+}
+
+}  // namespace verbena

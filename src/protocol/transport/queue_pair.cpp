@@ -1,0 +1,158 @@
+#include "protocol/transport/queue_pair.hpp"
+
+#include <utility>
+
+#include "protocol/transport/requester.hpp"
+#include "protocol/transport/responder.hpp"
+#include "protocol/transport/unreliable_receiver.hpp"
+#include "protocol/transport/unreliable_sender.hpp"
+
+namespace verbena {
+namespace {
+
+/// Whether a packet came back along a path. Any of a port's LIDs will do.
+bool comes_along(const Envelope& path, const Envelope& packet) {
+  if (path.destination_lid != 0) {
+    return ((path.destination_lid ^ packet.source_lid) & ~Port::kPathBits) == 0;
+  }
+  return packet.source == path.destination;
+}
+
+}  // namespace
+
+void QueuePair::apply(const QpAttributes& next) {
+  if (next.qp_state == IBV_QPS_ERR) return stop();
+  const bool migrates = attributes.path_mig_state != IBV_MIG_MIGRATED &&
+                        next.path_mig_state == IBV_MIG_MIGRATED && next.qp_state != IBV_QPS_RESET;
+  const ibv_qp_state before = std::exchange(attributes, next).qp_state;
+  if (migrates) raise(IBV_EVENT_PATH_MIG);
+  if (state() == IBV_QPS_RESET) discard_work(), last_error.clear(), last_fault.clear();
+  if (port.is_iwarp()) return;  // Its stream does the sending and receiving.
+  if (state() == IBV_QPS_RTR && before == IBV_QPS_INIT) start_receiving();
+  if (state() == IBV_QPS_RTS && sender_ == nullptr) start_sending();
+}
+
+void QueuePair::start_receiving() {
+  awaits_first_packet_ = type != IBV_QPT_UD;
+  if (type == IBV_QPT_UD) {
+    receiver_ = std::make_unique<DatagramReceiver>(*this);
+  } else if (type == IBV_QPT_UC) {
+    receiver_ = std::make_unique<UcReceiver>(*this);
+  } else if (type != IBV_QPT_XRC_SEND) {
+    receiver_ = std::make_unique<Responder>(*this);
+  }
+}
+
+void QueuePair::start_sending() {
+  if (!is_reliable()) {
+    sender_ = std::make_unique<UnreliableSender>(*this);
+  } else if (type != IBV_QPT_XRC_RECV) {
+    sender_ = std::make_unique<Requester>(*this);
+  }
+}
+
+void QueuePair::settle() {
+  QpContext::settle();
+  if (state() == IBV_QPS_RTS) [[likely]]
+    return;
+  if (!can_send()) sender_.reset();
+  if (!can_receive()) receiver_.reset();
+  if (state() == IBV_QPS_SQD && (sender_ == nullptr || sender_->is_drained())) note_drained();
+}
+
+void QueuePair::halt() {
+  sender_.reset();
+  receiver_.reset();
+}
+
+QpSnapshot QueuePair::snapshot() {
+  const ReceiveQueue* const receives = xrc_inboxes == nullptr ? inbox(0).queue : nullptr;
+  QpSnapshot shot{.number = number,
+                  .ordinal = ordinal,
+                  .type = type,
+                  .device = {port.name},
+                  .is_port_up = port.is_up,
+                  .attributes = static_cast<const ibv_qp_attr&>(attributes),
+                  .path = attributes.path,
+                  .alternate_path = attributes.alternate_path,
+                  .send_head = sends.head(),
+                  .send_tail = sends.tail(),
+                  .send_slots_used = sends.slots_used(),
+                  .receive_head = receives != nullptr ? receives->head() : 0,
+                  .receives_posted = receives != nullptr ? receives->posted() : 0,
+                  .has_srq = srq != nullptr,
+                  .requester = {attributes.sq_psn},
+                  .counters = counters,
+                  .last_error = {last_error},
+                  .last_fault = {last_fault}};
+  shot.attributes.cap = capacity;
+  if (sender_) sender_->describe(shot.requester);
+  return shot;
+}
+
+void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
+  if (packet.header.opcode == wire::kCnpOpcode) [[unlikely]]
+    return handle_notification(now, packet);
+  if (!admits(packet)) return;
+  count(Counter::packets_received);
+  count(Counter::bytes_received, packet.size());
+  if (packet.envelope->has_met_congestion() && packet.size() > 0) [[unlikely]] {
+    count(Counter::ecn_marks_received);
+    if (receiver_) receiver_->note_congestion(now);
+  }
+  if (packet.header.traits().is_response()) return sender_->handle_response(now, packet);
+  if (state() == IBV_QPS_RTR && std::exchange(awaits_first_packet_, false))
+    raise(IBV_EVENT_COMM_EST);
+  last_heard = now;
+  receiver_->handle_request(packet);
+}
+
+void QueuePair::handle_notification(Instant now, const wire::Packet& packet) {
+  if (sender_ == nullptr) return count(Counter::dropped_qp_not_ready);
+  if (!comes_along(attributes.path, *packet.envelope)) return count(Counter::dropped_wrong_address);
+  count(Counter::packets_received);
+  count(Counter::cnps_received);
+  sender_->handle_notification(now);
+}
+
+bool QueuePair::admits(const wire::Packet& packet) {
+  const wire::Header& header = packet.header;
+  const Envelope& envelope = *packet.envelope;
+  const auto drop = [this](Counter reason) {
+    count(reason);
+    return false;
+  };
+  if (!port.is_up) return drop(Counter::dropped_port_down);
+  if (header.traits().service != service_of(type)) return drop(Counter::dropped_wrong_service);
+  if (header.traits().is_response() ? sender_ == nullptr : receiver_ == nullptr) {
+    return drop(Counter::dropped_qp_not_ready);
+  }
+  if (header.destination != kMulticastQpn && !port.is_addressed_by(envelope)) {
+    return drop(Counter::dropped_wrong_address);
+  }
+  if (type != IBV_QPT_UD) {
+    if (attributes.path_mig_state != IBV_MIG_MIGRATED && !follows_migration(packet)) [[unlikely]] {
+      return drop(Counter::dropped_wrong_address);
+    }
+    if (!comes_along(attributes.path, envelope)) return drop(Counter::dropped_wrong_address);
+  }
+  return pkeys_match(header.pkey, pkey()) || drop(Counter::dropped_bad_pkey);
+}
+
+/// The two ends tell each other their migration state with one bit of every packet.
+bool QueuePair::follows_migration(const wire::Packet& packet) {
+  if (!packet.header.migrated) {
+    attributes.path_mig_state = IBV_MIG_ARMED;
+  } else if (attributes.path_mig_state == IBV_MIG_ARMED) {
+    if (!comes_along(attributes.alternate_path, *packet.envelope)) {
+      // One event says it. A peer that repeats itself must not fill the event queue.
+      if (counters[Counter::dropped_wrong_address] == 0) raise(IBV_EVENT_PATH_MIG_ERR);
+      return false;
+    }
+    attributes.migrate();
+    raise(IBV_EVENT_PATH_MIG);
+  }
+  return true;
+}
+
+}  // namespace verbena

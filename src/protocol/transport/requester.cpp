@@ -1,0 +1,394 @@
+#include "protocol/transport/requester.hpp"
+
+#include <utility>
+
+#include "protocol/transport/diagnosis.hpp"
+
+namespace verbena {
+namespace {
+
+using wire::Nak;
+using wire::Operation;
+using wire::Syndrome;
+
+constexpr std::uint8_t kRetryForEver = 7;
+constexpr int kProbesInASecond = 9;
+constexpr Duration kLongTimeout = 2s;
+
+/// Well inside half the PSN space, even with the longest part of a read on top.
+constexpr std::uint64_t kMaxPacketsInFlight = 1U << 22;
+constexpr std::uint64_t kMaxPacketsInPart = 1U << 20;
+
+/// A long message asks for an acknowledgement about once for each full GSO batch.
+constexpr std::uint64_t kCostBetweenAckRequests = Load{60 * KiB, 15}.cost();
+
+std::uint64_t end_of(const SendWqe& wqe) { return wqe.placement.first + wqe.placement.packets; }
+
+/// The end of the part of a read that holds `sequence`. Parts stay put when one is asked for again,
+/// because the responder answers a duplicate only within the request that it first saw.
+std::uint64_t end_of_part(const SendWqe& wqe, std::uint64_t sequence) {
+  const std::uint32_t part = wqe.placement.part_packets;
+  return std::min(end_of(wqe), sequence + part - (sequence - wqe.placement.first) % part);
+}
+
+}  // namespace
+
+Requester::Requester(QpContext& qp)
+    : qp_{qp}, first_psn_{qp.attributes.sq_psn}, cursor_{qp.sends.head()}, started_{cursor_} {}
+
+Requester::~Requester() { release_window(); }
+
+Destination Requester::destination() const {
+  return {&qp_.attributes.path, qp_.attributes.dest_qp_num};
+}
+
+Duration Requester::timeout() const {
+  return RetryTimer::timeout_for(qp_.attributes.timeout, carrier_->min_timeout());
+}
+
+// Sending
+
+bool Requester::has_work() const {
+  if (cursor_ == qp_.sends.tail() || (failed_ && failed_->index <= cursor_)) return false;
+  if (rnr_wait_ends_ != kNever || (is_probing_ && next_ != unacked_)) return false;
+  if (next_ - unacked_ >= kMaxPacketsInFlight) return false;
+  const SendWqe& wqe = qp_.sends[cursor_];
+  if (wqe.traits().is_answered && answers_awaited_ > 0 &&
+      answers_awaited_ >= qp_.attributes.max_rd_atomic) {
+    return false;
+  }
+  return cursor_ < started_ || may_start(wqe);
+}
+
+bool Requester::may_start(const SendWqe& wqe) const {
+  if (qp_.state() != IBV_QPS_RTS) return false;
+  if (wqe.has(IBV_SEND_FENCE) && answers_awaited_ > 0) return false;
+  // One message may go beyond the peer's credits: its answer brings news of more.
+  return !wqe.traits().takes_receive || !credit_limit_ ||
+         receives_started_ <= std::max(*credit_limit_, receives_completed_);
+}
+
+Offer Requester::poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) {
+  if (carrier_ != &carrier) {
+    release_window();
+    carrier_ = &carrier;
+  }
+  while (qp_.can_send() && has_work()) {
+    SendWqe& wqe = qp_.sends[cursor_];
+    if (cursor_ == started_) {
+      start(wqe, carrier);
+      if (failed_) break;
+    }
+    if (wqe.traits().is_local) {
+      ++cursor_;
+      complete_finished();
+      continue;
+    }
+    const Segment segment = next_segment(wqe, carrier);
+    auto made = make_request(qp_, cursor_, segment, psn_of(next_), out);
+    if (made) [[likely]]
+      return note_sent(now, wqe, segment, out.header);
+    fail_at_cursor(std::move(made.error()));
+  }
+  return Offer::nothing;
+}
+
+void Requester::start(SendWqe& wqe, const Carrier& carrier) {
+  const std::uint32_t mtu = qp_.mtu();
+  wqe.placement = {.first = next_, .packets = 0, .part_packets = 1};
+  ++started_;
+  if (auto started = start_request(qp_, wqe); !started) {
+    return fail_at_cursor(std::move(started.error()));
+  }
+  if (wqe.traits().is_local) return;
+  if (wqe.traits().takes_receive) ++receives_started_;
+  wqe.placement.packets = wire::packet_count(static_cast<std::uint32_t>(wqe.length), mtu);
+  if (wqe.opcode == IBV_WR_RDMA_READ) {
+    // A responder sends all that is asked of it at once, so ask for no more than half a window.
+    wqe.placement.part_packets = static_cast<std::uint32_t>(
+        std::clamp<std::uint64_t>(carrier.half_window(mtu), 1, kMaxPacketsInPart));
+  }
+}
+
+Segment Requester::next_segment(const SendWqe& wqe, const Carrier& carrier) const {
+  const std::uint64_t mtu = qp_.mtu();
+  const std::uint64_t offset = (next_ - wqe.placement.first) * mtu;
+  const std::uint64_t most = wqe.opcode == IBV_WR_RDMA_READ
+                                 ? (end_of_part(wqe, next_) - next_) * mtu
+                                 : carrier.max_payload(qp_.mtu());
+  return {static_cast<std::uint32_t>(offset),
+          static_cast<std::uint32_t>(std::min(most, wqe.length - offset))};
+}
+
+Offer Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment, wire::Header& header) {
+  const std::uint32_t packets = wire::packet_count(segment.size, qp_.mtu());
+  const Load load{segment.size, packets};
+  carrier_->on_sent(now, load);
+  in_flight_ += load;
+  cost_since_ack_request_ += load.cost();
+  header.ack_requested = header.traits().last() || is_probing_ || carrier_->is_full() ||
+                         carrier_->paused_until() > now ||
+                         cost_since_ack_request_ >= kCostBetweenAckRequests;
+
+  if (next_ == unacked_) timer_.start(now, timeout());
+  if (next_ < highest_) {
+    qp_.count(Counter::retransmissions);
+  } else if (timed_since_ == kNever && header.ack_requested) {
+    timed_ = next_;
+    timed_since_ = now;
+  }
+  if (wqe.traits().is_answered) ++answers_awaited_;
+  next_ += packets;
+  highest_ = std::max(highest_, next_);
+  qp_.attributes.sq_psn = psn_of(highest_).value();
+  if (next_ == end_of(wqe)) ++cursor_;
+
+  if (!header.ack_requested) return Offer::packet;
+  cost_since_ack_request_ = 0;
+  return Offer::last_of_burst;
+}
+
+void Requester::fail_at_cursor(Failure failure) {
+  failed_ = {cursor_, std::move(failure)};
+  complete_finished();
+}
+
+// Answers
+
+void Requester::handle_response(Instant now, const wire::Packet& packet) {
+  const wire::Header& header = packet.header;
+  const std::int64_t ahead = header.psn.ahead_of(psn_of(unacked_));
+  if (ahead < 0 || static_cast<Sequence>(ahead) >= highest_ - unacked_) {
+    return qp_.count(Counter::stale_responses);
+  }
+  const Sequence sequence = unacked_ + static_cast<Sequence>(ahead);
+  // The data of a read comes this way, and it is we who choose how fast.
+  const bool is_marked_data = packet.size() > 0 && packet.envelope->has_met_congestion();
+  if (is_marked_data) handle_notification(now);
+  was_marked_ = header.becn || is_marked_data;
+  if (header.traits().operation == Operation::acknowledge) {
+    handle_acknowledgement(now, sequence, header.syndrome);
+  } else if (acknowledge_before(now, sequence)) {
+    handle_result(now, packet);
+  }
+}
+
+void Requester::handle_notification(Instant now) {
+  if (carrier_ != nullptr) carrier_->on_notification(now);
+}
+
+void Requester::handle_acknowledgement(Instant now, Sequence sequence, Syndrome syndrome) {
+  const Syndrome::Kind kind = syndrome.kind();
+  if (kind == Syndrome::Kind::reserved) return qp_.count(Counter::dropped_malformed);
+  if (!acknowledge_before(now, kind == Syndrome::Kind::ack ? sequence + 1 : sequence)) return;
+  if (kind == Syndrome::Kind::rnr_nak) return handle_rnr_nak(now, syndrome);
+  if (kind == Syndrome::Kind::nak) return handle_nak(now, syndrome.nak_code());
+  credit_limit_ = syndrome.credits();
+  if (credit_limit_) *credit_limit_ += receives_completed_;
+}
+
+/// Any response acknowledges all before its PSN, except reads and atomics, which need their own
+/// results. Returns false if it cannot get that far.
+bool Requester::acknowledge_before(Instant now, Sequence sequence) {
+  Sequence reachable = sequence;
+  for (std::uint64_t index = qp_.sends.head(); index < started_; ++index) {
+    const SendWqe& wqe = qp_.sends[index];
+    if (wqe.placement.first >= sequence) break;
+    if (wqe.traits().is_answered) {
+      reachable = std::max(unacked_, wqe.placement.first);
+      break;
+    }
+  }
+  if (reachable > unacked_) advance(now, reachable);
+  if (!qp_.can_send()) return false;
+  if (reachable < sequence) recover_loss(now, Counter::implied_naks);
+  return reachable == sequence;
+}
+
+void Requester::handle_rnr_nak(Instant now, Syndrome syndrome) {
+  if (rnr_wait_ends_ != kNever) return qp_.count(Counter::stale_responses);
+  qp_.count(Counter::rnr_naks_received);
+  const std::uint8_t allowed = qp_.attributes.rnr_retry;
+  if (allowed != kRetryForEver && rnr_retries_++ >= allowed) {
+    return qp_.fail_send(
+        {IBV_WC_RNR_RETRY_EXC_ERR,
+         text("{}, and rnr_retry is {}; post receives there first, or set rnr_retry to 7",
+              diagnose_rnr(qp_), allowed)});
+  }
+  if ((rnr_waited_ += syndrome.rnr_delay()) >= rnr_wait_to_explain_) {
+    rnr_wait_to_explain_ *= 8;
+    qp_.notices.explain(
+        "QP {:#x}: time is going to RNR waits, {:.1f} s so far in {} of {} ms: {}; post receives "
+        "there sooner, or lower its min_rnr_timer",
+        qp_.number, in_milliseconds(rnr_waited_) / 1000,
+        counted(qp_.counters[Counter::rnr_naks_received], "wait"),
+        in_milliseconds(syndrome.rnr_delay()), diagnose_rnr(qp_));
+  }
+  go_back();
+  timer_.clear();
+  retries_ = 0;
+  is_probing_ = true;
+  rnr_wait_ends_ = now + syndrome.rnr_delay();
+}
+
+void Requester::handle_nak(Instant now, Nak code) {
+  if (code == Nak::sequence) return recover_loss(now, Counter::sequence_naks_received);
+  qp_.count(Counter::fatal_naks_received);
+  qp_.fail_send(diagnose_nak(qp_, code));
+}
+
+void Requester::handle_result(Instant now, const wire::Packet& packet) {
+  const SendWqe& wqe = oldest();
+  if (auto stored = store_result(wqe, packet); !stored) return qp_.fail_send(stored.error());
+  const Sequence end = unacked_ + wire::packet_count(packet.size(), qp_.mtu());
+  if (end == end_of_part(wqe, unacked_) && end <= next_) --answers_awaited_;
+  advance(now, end);
+}
+
+Attempt Requester::store_result(const SendWqe& wqe, const wire::Packet& packet) {
+  const bool is_atomic = packet.header.traits().operation == Operation::atomic_acknowledge;
+  const bool wants_atomic = wqe.traits().is_word && !wqe.traits().sends_data;
+  const std::uint64_t mtu = qp_.mtu();
+  const std::uint64_t offset = (unacked_ - wqe.placement.first) * mtu;
+  const std::uint64_t owed =
+      wqe.opcode != IBV_WR_RDMA_READ
+          ? 0
+          : std::min((end_of_part(wqe, unacked_) - unacked_) * mtu, wqe.length - offset);
+  if (!wqe.traits().is_answered || is_atomic != wants_atomic || packet.size() > owed ||
+      !packet.fits(qp_.mtu(), packet.size() == owed)) {
+    return tl::unexpected{
+        Failure{IBV_WC_BAD_RESP_ERR,
+                text("{} answered with opcode {:#x} and {}, which does not fit; check that the "
+                     "path MTUs agree",
+                     qp_.peer(), packet.header.opcode, counted(packet.size(), "byte"))}};
+  }
+  const std::uint64_t& original = packet.header.original;
+  const Bytes result =
+      is_atomic ? Bytes{reinterpret_cast<const std::uint8_t*>(&original), sizeof original}
+                : packet.payload;
+  auto stored =
+      qp_.memory.scatter(qp_.sends.buffers(qp_.sends.head()), static_cast<std::uint32_t>(offset),
+                         result, {.domain = qp_.domain, .needs = IBV_ACCESS_LOCAL_WRITE});
+  if (stored) return {};
+  return tl::unexpected{Failure{IBV_WC_LOC_PROT_ERR, std::move(stored.error().reason)}};
+}
+
+/// Everything before `sequence` is done.
+void Requester::advance(Instant now, Sequence sequence) {
+  // Packets are not remembered one by one, so they give back an equal share each.
+  const std::uint64_t packets = sequence - unacked_;
+  const Load delivered = sequence >= next_ || packets >= in_flight_.packets
+                             ? in_flight_
+                             : Load{in_flight_.bytes * packets / in_flight_.packets, packets};
+  in_flight_ -= delivered;
+  if (timed_since_ != kNever && sequence > timed_) {
+    const Duration round_trip = now - std::exchange(timed_since_, kNever);
+    timer_.add_round_trip(round_trip);
+    carrier_->on_round_trip(now, round_trip);
+  } else if (is_probing_) {
+    timer_.note_late_answer();
+  }
+  carrier_->on_delivered(now, delivered, was_marked_);
+  unacked_ = sequence;
+  next_ = std::max(next_, sequence);
+  retries_ = rnr_retries_ = 0;
+  is_probing_ = is_recovering_ = false;
+  rnr_wait_ends_ = kNever;
+  timer_.clear();
+  if (next_ != unacked_) timer_.start(now, timeout());
+  complete_finished();
+}
+
+void Requester::complete_finished() {
+  while (qp_.sends.head() != started_) {
+    if (failed_ && failed_->index == qp_.sends.head()) return qp_.fail_send(failed_->failure);
+    if (end_of(oldest()) > unacked_) break;
+    if (oldest().traits().takes_receive) ++receives_completed_;
+    qp_.complete_send();
+  }
+  cursor_ = std::max(cursor_, qp_.sends.head());
+}
+
+// Recovery
+
+Instant Requester::next_deadline() const {
+  return next_ == unacked_ ? rnr_wait_ends_ : timer_.deadline();
+}
+
+void Requester::handle_timeout(Instant now, bool peer_is_behind) {
+  if (now < next_deadline()) return;
+  if (std::exchange(rnr_wait_ends_, kNever) != kNever) return;
+  if (peer_is_behind) return timer_.forgive(now, timeout());
+
+  const bool timed_out = timer_.expire(now);
+  qp_.count(timed_out ? Counter::timeouts : Counter::tail_probes);
+  if (timed_out) carrier_->on_loss(now);
+  go_back();
+  is_probing_ = true;
+  if (timed_out && retries_++ >= qp_.attributes.retry_cnt) return give_up();
+  explain_long_wait();
+  // Asking goes through the daemon, and on a crowded machine would slow us until others asked too.
+  const bool may_soon_explain =
+      2 * retries_ >= qp_.attributes.retry_cnt || timer_.probes() >= kProbesInASecond - 1;
+  if (qp_.witness != nullptr && may_soon_explain) qp_.witness->ask_about_peer(qp_);
+}
+
+void Requester::give_up() {
+  if (qp_.attributes.path_mig_state == IBV_MIG_ARMED) {
+    qp_.notices.explain("QP {:#x}: {} does not answer, so the QP moves to its alternate path",
+                        qp_.number, qp_.peer());
+    qp_.attributes.migrate();
+    qp_.raise(IBV_EVENT_PATH_MIG);
+    retries_ = 0;
+    timer_.clear();
+    return;
+  }
+  qp_.fail_send(
+      {IBV_WC_RETRY_EXC_ERR, text("{} did not answer PSN {:#x} in {} of {:.0f} ms: {}", qp_.peer(),
+                                  psn_of(unacked_).value(), counted(retries_, "timeout"),
+                                  in_milliseconds(timeout()), why_silent())});
+}
+
+std::string Requester::why_silent() const {
+  return diagnose_silence(qp_, psn_of(unacked_), static_cast<std::uint32_t>(highest_ - unacked_));
+}
+
+/// A program whose timeout is long, or infinite, would otherwise hang with no word of why.
+void Requester::explain_long_wait() {
+  if (timer_.probes() != kProbesInASecond || (timeout() != 0s && timeout() < kLongTimeout) ||
+      std::exchange(has_explained_wait_, true))
+    return;
+  qp_.notices.explain("QP {:#x} is still waiting for {} to answer PSN {:#x}: {}", qp_.number,
+                      qp_.peer(), psn_of(unacked_).value(), why_silent());
+}
+
+void Requester::describe(QpSnapshot::Requester& out) const {
+  out = {psn_of(unacked_).value(),
+         static_cast<std::uint32_t>(next_ - unacked_),
+         answers_awaited_,
+         retries_,
+         rnr_retries_,
+         timer_.round_trip()};
+}
+
+void Requester::recover_loss(Instant now, Counter cause) {
+  if (std::exchange(is_recovering_, true)) return qp_.count(Counter::stale_responses);
+  qp_.count(cause);
+  timer_.note_loss();
+  carrier_->on_loss(now);
+  go_back();
+}
+
+void Requester::go_back() {
+  release_window();
+  next_ = unacked_;
+  cursor_ = qp_.sends.head();
+  answers_awaited_ = 0;
+  timed_since_ = kNever;  // An answer could now be to either copy.
+}
+
+void Requester::release_window() {
+  if (carrier_ != nullptr) carrier_->on_abandoned(std::exchange(in_flight_, {}));
+}
+
+}  // namespace verbena

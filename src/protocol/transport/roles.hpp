@@ -1,0 +1,88 @@
+#pragma once
+
+#include "protocol/transport/carrier.hpp"
+#include "protocol/verbs/qp_context.hpp"
+#include "protocol/wire/packet.hpp"
+
+namespace verbena {
+
+/// The answer to "have you a packet to send?"
+enum class Offer : std::uint8_t {
+  nothing,
+  packet,
+  last_of_burst,  ///< A packet, after which it is fine to make this queue pair wait.
+};
+
+/// Where a packet is going.
+struct Destination {
+  const Envelope* envelope;
+  Qpn qpn;
+};
+
+/// The half of a queue pair that works through its send queue. It has no socket, clock or thread.
+class Sender {
+ public:
+  virtual ~Sender() = default;
+
+  /// Whether poll_transmit() might have something.
+  virtual bool has_work() const = 0;
+  /// Without work: whether an acknowledgement may bring some, or an event.
+  virtual bool is_stalled() const { return false; }
+  /// Where the next packet goes. Ask only while has_work().
+  virtual Destination destination() const = 0;
+  virtual Offer poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) = 0;
+  /// Whether every request that it has started is complete.
+  virtual bool is_drained() const = 0;
+
+  virtual void handle_response(Instant /*now*/, const wire::Packet& /*packet*/) {}
+  /// The peer says that our packets have met congestion.
+  virtual void handle_notification(Instant /*now*/) {}
+  virtual void describe(QpSnapshot::Requester& /*out*/) const {}
+  virtual Instant next_deadline() const { return kNever; }
+  /// `peer_is_behind`: the peer process is alive, but has not yet got to what was last sent.
+  virtual void handle_timeout(Instant /*now*/, bool /*peer_is_behind*/) {}
+};
+
+/// The half of a queue pair that acts on requests from the network.
+class Receiver {
+ public:
+  /// What it has to send.
+  enum class Owes : std::uint8_t { nothing, acknowledgement, response };
+
+  virtual ~Receiver() = default;
+
+  virtual void handle_request(const wire::Packet& packet) = 0;
+  /// A router has marked a packet from the peer.
+  virtual void note_congestion(Instant /*now*/) {}
+  virtual Owes owes() const { return Owes::nothing; }
+  virtual Offer poll_transmit(const Carrier& /*carrier*/, wire::OutPacket& /*out*/) {
+    return Offer::nothing;
+  }
+};
+
+constexpr wire::Service service_of(ibv_qp_type type) {
+  switch (type) {
+    case IBV_QPT_RC:
+      return wire::Service::rc;
+    case IBV_QPT_UC:
+      return wire::Service::uc;
+    case IBV_QPT_UD:
+      return wire::Service::ud;
+    default:
+      return wire::Service::xrc;
+  }
+}
+
+/// Starts a packet to the queue pair's connected peer, with no payload.
+inline void begin_packet(const QpContext& qp, std::uint8_t opcode, Psn psn, wire::OutPacket& out) {
+  out.header = {.opcode = opcode,
+                .migrated = qp.attributes.path_mig_state == IBV_MIG_MIGRATED,
+                .pkey = qp.pkey(),
+                .destination = qp.attributes.dest_qp_num,
+                .psn = psn};
+  out.envelope = &qp.attributes.path;
+  out.mtu = qp.mtu();
+  out.payload.clear();
+}
+
+}  // namespace verbena

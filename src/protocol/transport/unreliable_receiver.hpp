@@ -1,0 +1,30 @@
+#pragma once
+
+#include "protocol/transport/assembler.hpp"
+
+namespace verbena {
+
+/// The receiving half of a UC queue pair. A message with a packet missing is dropped whole.
+class UcReceiver final : public Receiver {
+ public:
+  explicit UcReceiver(QpContext& qp) : qp_{qp}, assembler_{qp} {}
+  void handle_request(const wire::Packet& packet) override;
+
+ private:
+  QpContext& qp_;
+  Assembler assembler_;
+};
+
+/// The receiving half of a UD queue pair.
+class DatagramReceiver final : public Receiver {
+ public:
+  explicit DatagramReceiver(QpContext& qp) : qp_{qp} {}
+  void handle_request(const wire::Packet& packet) override;
+
+ private:
+  Result<> store(const Receive& receive, const wire::Packet& packet);
+
+  QpContext& qp_;
+};
+
+}  // namespace verbena

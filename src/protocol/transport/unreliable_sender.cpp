@@ -1,0 +1,62 @@
+#include "protocol/transport/unreliable_sender.hpp"
+
+#include "protocol/transport/segmenter.hpp"
+
+namespace verbena {
+namespace {
+
+/// A Q_Key with this bit stands for the queue pair's own, so that programs cannot forge such keys.
+constexpr std::uint32_t kControlledQkey = 1U << 31;
+
+}  // namespace
+
+bool UnreliableSender::has_work() const {
+  return !qp_.sends.empty() && (qp_.state() == IBV_QPS_RTS || sent_ > 0);
+}
+
+Destination UnreliableSender::destination() const {
+  if (qp_.type != IBV_QPT_UD) return {&qp_.attributes.path, qp_.attributes.dest_qp_num};
+  const SendWqe::Datagram& datagram = qp_.sends[qp_.sends.head()].datagram;
+  return {&datagram.envelope, datagram.qpn};
+}
+
+Offer UnreliableSender::poll_transmit(Instant /*now*/, Carrier& carrier, wire::OutPacket& out) {
+  while (has_work()) {
+    const SendWqe& wqe = qp_.sends[qp_.sends.head()];
+    const Psn psn{qp_.attributes.sq_psn};
+    const auto size = static_cast<std::uint32_t>(
+        std::min<std::uint64_t>(wqe.length - sent_, carrier.max_payload(qp_.mtu())));
+
+    Attempt attempt = sent_ == 0 ? start_request(qp_, wqe) : Attempt{};
+    if (attempt && wqe.traits().is_local) {
+      qp_.complete_send();
+      continue;
+    }
+    if (attempt) attempt = make_request(qp_, qp_.sends.head(), {sent_, size}, psn, out);
+    if (!attempt) {
+      sent_ = 0;
+      qp_.fail_send(attempt.error());
+      break;
+    }
+
+    if (qp_.type == IBV_QPT_UD) address_datagram(wqe.datagram, out);
+    qp_.attributes.sq_psn = (psn + wire::packet_count(size, qp_.mtu())).value();
+    sent_ += size;
+    if (sent_ == wqe.length) {
+      sent_ = 0;
+      qp_.complete_send();
+    }
+    return Offer::last_of_burst;
+  }
+  return Offer::nothing;
+}
+
+void UnreliableSender::address_datagram(const SendWqe::Datagram& datagram,
+                                        wire::OutPacket& out) const {
+  out.envelope = &datagram.envelope;
+  out.header.destination = datagram.qpn;
+  out.header.source = qp_.number;
+  out.header.qkey = (datagram.qkey & kControlledQkey) != 0 ? qp_.attributes.qkey : datagram.qkey;
+}
+
+}  // namespace verbena

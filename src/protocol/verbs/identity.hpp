@@ -1,0 +1,33 @@
+#pragma once
+
+#include "protocol/verbs/limits.hpp"
+#include "protocol/verbs/port.hpp"
+
+/// What the device says about itself, alike through verbs and through sysfs.
+namespace verbena::identity {
+
+inline constexpr const char* kVersion = VERBENA_VERSION;
+
+/// A locally administered OUI, so that no program takes the device for a card it has quirks for.
+inline constexpr std::uint32_t kVendor = 0x02'5642;
+inline constexpr std::uint32_t kPart = 1;
+
+inline constexpr const char* kRate = "100 Gb/sec (4X EDR)";
+inline constexpr std::uint64_t kMegabitsPerSecond = limits::kKilobitsPerSecond / 1000;
+inline constexpr std::uint8_t kWidth4x = 2;
+inline constexpr std::uint8_t kSpeedEdr = 32;
+
+inline constexpr std::uint16_t kManagerLid = 1;
+
+constexpr std::uint32_t port_capabilities(LinkKind kind) {
+  if (kind == LinkKind::iwarp) return IBV_PORT_CM_SUP;
+  return IBV_PORT_CM_SUP | IBV_PORT_AUTO_MIGR_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP |
+         (kind == LinkKind::roce ? IBV_PORT_IP_BASED_GIDS : 0);
+}
+
+inline int gid_table_size(const Port& port) { return port.is_iwarp() ? 1 : limits::kGids; }
+
+/// Its name in /dev/infiniband.
+inline std::string verbs_device(const Port& port) { return text("uverbs{}", port.index); }
+
+}  // namespace verbena::identity

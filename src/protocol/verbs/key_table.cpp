@@ -1,0 +1,202 @@
+#include "protocol/verbs/key_table.hpp"
+
+#include "protocol/verbs/names.hpp"
+
+namespace verbena {
+namespace {
+
+/// An index rests until this many others are free, and its tag changes each time. So a key comes
+/// back to life only after about a million registrations.
+constexpr std::size_t kRestingIndexes = 4096;
+
+}  // namespace
+
+KeyTable::KeyTable(std::uint32_t seed) : first_index_{1 + seed % (1U << 22)} {}
+
+KeyTable::Entry& KeyTable::allocate(Kind kind) {
+  if (free_.size() < kRestingIndexes) {
+    const auto index = first_index_ + static_cast<std::uint32_t>(entries_.size());
+    return entries_.emplace_back(Entry{.key = index << 8, .kind = kind});
+  }
+  Entry& entry = entries_[free_.front()];
+  free_.pop_front();
+  return entry = {.key = ibv_inc_rkey(entry.key), .kind = kind};
+}
+
+std::uint32_t KeyTable::add_region(const Region& region) {
+  Entry& entry = allocate(Kind::region);
+  replace_region(entry.key, region);
+  entry.is_valid = true;
+  return entry.key;
+}
+
+std::uint32_t KeyTable::add_window(Domain domain, ibv_mw_type type) {
+  Entry& entry = allocate(type == IBV_MW_TYPE_1 ? Kind::window_1 : Kind::window_2);
+  entry.region.domain = domain;
+  return entry.key;
+}
+
+const Region& KeyTable::region(std::uint32_t key) const { return entries_[index_of(key)].region; }
+
+Result<> KeyTable::check_unbound(std::uint32_t key) const {
+  const std::uint32_t windows = entries_[index_of(key)].windows;
+  if (windows == 0) return {};
+  return refuse(EBUSY, "MR {:#x} still has {} bound to it; invalidate or deallocate that first",
+                key, counted(windows, "memory window"));
+}
+
+void KeyTable::replace_region(std::uint32_t key, const Region& region) {
+  const Region before = std::exchange(entries_[index_of(key)].region, region);
+  mapped_.erase(before.start, before.length, key);
+  if (region.backing == Backing::mapped) mapped_.insert(region.start, region.length, key);
+}
+
+void KeyTable::remove(std::uint32_t key) {
+  Entry& entry = entries_[index_of(key)];
+  entry.kind == Kind::region ? mapped_.erase(entry.region.start, entry.region.length, key)
+                             : unbind(entry);
+  entry.kind = Kind::free;
+  entry.is_valid = false;
+  free_.push_back(index_of(key));
+}
+
+void KeyTable::distrust(std::uintptr_t start, std::size_t length) {
+  mapped_.for_each_overlap(start, length, [this](std::uint32_t key) {
+    entries_[index_of(key)].region.backing = Backing::checked;
+  });
+}
+
+const KeyTable::Entry* KeyTable::find(std::uint32_t key) const {
+  const std::uint32_t index = index_of(key);
+  return index < entries_.size() && entries_[index].key == key ? &entries_[index] : nullptr;
+}
+
+void KeyTable::unbind(Entry& window) {
+  if (window.is_valid) --entries_[index_of(window.parent)].windows;
+  window.is_valid = false;
+}
+
+Result<> KeyTable::check_parent(const WindowBinding& binding, Domain domain) const {
+  const Entry* parent = find(binding.region);
+  if (parent == nullptr || parent->kind != Kind::region || parent->region.domain != domain) {
+    return refuse(EINVAL, "key {:#x} is not an MR of the window's protection domain",
+                  binding.region);
+  }
+  const Region& region = parent->region;
+  const bool writes = (binding.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
+  if (const unsigned missing =
+          (IBV_ACCESS_MW_BIND | (writes ? IBV_ACCESS_LOCAL_WRITE : 0)) & ~region.access) {
+    return refuse(EACCES, "MR {:#x} lacks {}; register it with that", binding.region,
+                  access_names(missing));
+  }
+  if (!region.contains(binding.address, binding.length)) {
+    return refuse(EINVAL, "{} at {:#x} do not fit in MR {:#x}, which has {} at {:#x}",
+                  counted(binding.length, "byte"), binding.address, binding.region,
+                  counted(region.length, "byte"), region.iova);
+  }
+  return {};
+}
+
+Result<> KeyTable::bind(const WindowBinding& binding, const Accessor& binder) {
+  const std::uint32_t index = index_of(binding.window);
+  if (index >= entries_.size() || entries_[index].kind < Kind::window_1) {
+    return refuse(EINVAL, "window {:#x} was deallocated before the bind ran", binding.window);
+  }
+  Entry& window = entries_[index];
+  const bool zero_based = (binding.access & IBV_ACCESS_ZERO_BASED) != 0;
+  if (window.region.domain != binder.domain) {
+    return refuse(EINVAL, "window {:#x} is in another protection domain than the QP", window.key);
+  }
+  if (index_of(binding.new_key) != index) {
+    return refuse(EINVAL, "rkey {:#x} is not one of window {:#x}; make it with ibv_inc_rkey",
+                  binding.new_key, window.key);
+  }
+  if (window.kind == Kind::window_2 && window.is_valid) {
+    return refuse(EINVAL, "type 2 window {:#x} is still bound; invalidate it first", window.key);
+  }
+  if (window.kind == Kind::window_2 ? binding.length == 0 : zero_based) {
+    return refuse(EINVAL, "only a type 1 window can be empty, and only a type 2 one zero-based");
+  }
+  if (binding.length != 0) VERBENA_CHECK(check_parent(binding, binder.domain));
+
+  unbind(window);
+  window.key = binding.new_key;
+  if (binding.length == 0) return {};
+
+  Entry& parent = entries_[index_of(binding.region)];
+  ++parent.windows;
+  window.region = {.domain = binder.domain,
+                   .iova = zero_based ? 0 : binding.address,
+                   .start = parent.region.start + (binding.address - parent.region.iova),
+                   .length = binding.length,
+                   .access = binding.access & kRemoteAccess};
+  window.parent = binding.region;
+  window.bound_through = binder.qpn;
+  window.is_valid = true;
+  return {};
+}
+
+Result<> KeyTable::invalidate(std::uint32_t key, const Accessor& invalidator) {
+  const Entry* entry = find(key);
+  if (entry == nullptr || entry->kind != Kind::window_2) {
+    return refuse(EINVAL, "key {:#x} is not a type 2 window's; only those can be invalidated", key);
+  }
+  if (entry->region.domain != invalidator.domain) {
+    return refuse(EINVAL, "window {:#x} is in another protection domain than the QP", key);
+  }
+  const bool is_remote = (invalidator.needs & kRemoteAccess) != 0;
+  if (is_remote && entry->is_valid && entry->bound_through != invalidator.qpn) {
+    return refuse(EINVAL, "window {:#x} was bound through QP {:#x}; invalidate it through that one",
+                  key, entry->bound_through);
+  }
+  unbind(entries_[index_of(key)]);
+  return {};
+}
+
+Result<Extent> KeyTable::translate(const ibv_sge& range, const Accessor& accessor) const {
+  const Entry* entry = find(range.lkey);
+  if (entry == nullptr || !entry->is_valid || entry->region.domain != accessor.domain ||
+      (entry->kind != Kind::region && (accessor.needs & kRemoteAccess) == 0) ||
+      (entry->kind == Kind::window_2 && entry->bound_through != accessor.qpn) ||
+      (accessor.needs & ~entry->region.access) != 0 ||
+      !entry->region.contains(range.addr, range.length)) [[unlikely]] {
+    return tl::unexpected{explain(range, accessor)};
+  }
+  const Region& region = entry->region;
+  const Entry& backer = entry->kind == Kind::region ? *entry : entries_[index_of(entry->parent)];
+  return Extent{reinterpret_cast<std::uint8_t*>(region.start + (range.addr - region.iova)),
+                backer.region.backing};
+}
+
+Refusal KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {
+  const bool is_remote = (accessor.needs & kRemoteAccess) != 0;
+  const auto because = [&](int code, const std::string& cause) {
+    return Refusal{code, text("{} {:#x} {}", is_remote ? "rkey" : "lkey", range.lkey, cause)};
+  };
+  const Entry* entry = find(range.lkey);
+  if (entry == nullptr)
+    return because(ENOENT, "names no memory of this process; use the key of its MR");
+  if (entry->kind == Kind::free)
+    return because(ENOENT, "was deregistered; keep it until its work is done");
+  if (!entry->is_valid) return because(ENOENT, "is a window that is not bound; bind it first");
+  const Region& region = entry->region;
+  if (region.domain != accessor.domain) {
+    return because(EXDEV,
+                   "is in another protection domain; register the memory in the queue's own");
+  }
+  if (entry->kind != Kind::region && !is_remote)
+    return because(EACCES, "is a window; use its MR's lkey");
+  if (entry->kind == Kind::window_2 && entry->bound_through != accessor.qpn) {
+    return because(EXDEV,
+                   text("is a window bound through QP {:#x}; use that QP", entry->bound_through));
+  }
+  if (const unsigned missing = accessor.needs & ~region.access) {
+    return because(EACCES, text("lacks {}; register the memory with it", access_names(missing)));
+  }
+  return because(
+      ERANGE,
+      text("covers {} at {:#x}, but the request is for {} at {:#x}; keep within it",
+           counted(region.length, "byte"), region.iova, counted(range.length, "byte"), range.addr));
+}
+
+}  // namespace verbena

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/envelope.hpp"
+#include "base/result.hpp"
+#include "protocol/verbs/model.hpp"
+
+namespace verbena {
+
+enum class LinkKind : std::uint8_t { roce, ib, iwarp };
+inline constexpr std::array<std::string_view, 3> kLinkNames{"roce", "ib", "iwarp"};
+
+/// What an iWARP device asks of its connections.
+struct MpaOptions {
+  bool crc = false;
+  bool markers = false;
+  bool revision_1 = false;
+};
+
+/// A slot of the GID table. On iWARP these are the port's IP addresses, which programs do not see.
+struct GidEntry {
+  Gid gid;                ///< Zero if the slot is empty.
+  std::string interface;  ///< Empty on InfiniBand.
+  unsigned interface_index = 0;
+  Gid former;  ///< The address that an empty slot last had, and keeps it for.
+  bool is_roce_v1 = false;
+
+  bool operator==(const GidEntry&) const = default;
+};
+
+constexpr std::uint32_t mtu_bytes(ibv_mtu mtu) { return 128U << mtu; }
+
+/// A device and its only port, which programs know as port 1. In a program, the engine's lock
+/// guards what follows the interface.
+struct Port {
+  static constexpr std::uint8_t kNumber = 1;
+  static constexpr std::uint8_t kLidMaskBits = 2;  ///< An InfiniBand port answers to four LIDs.
+  static constexpr std::uint16_t kPathBits = (1U << kLidMaskBits) - 1;
+  static constexpr std::uint16_t kFirstMulticastLid = 0xC000;
+  static constexpr std::uint16_t kFullMember = 0x8000;
+
+  std::string name;
+  unsigned index = 0;
+  LinkKind kind = LinkKind::roce;
+  std::uint64_t guid = 0;
+  std::uint16_t lid = 0;
+  std::vector<std::uint16_t> pkeys{0xFFFF};
+  std::string netdev;  ///< The interface on which it speaks to a network; empty if there is none.
+  Gid home;            ///< The loopback address of a device that is attached to no interface.
+  std::array<std::uint8_t, 6> mac{};
+  bool wire_only = false;
+  Congestion congestion = Congestion::dcqcn;
+  MpaOptions mpa;
+  Model model;
+
+  /// What fault rules say of it.
+  struct Imposed {
+    bool is_down = false;
+    bool is_unplugged = false;
+    Gid address;
+  };
+  Imposed imposed;
+
+  // These follow the interface.
+  std::vector<GidEntry> gids;
+  ibv_mtu mtu = IBV_MTU_4096;
+  bool is_up = true;
+  std::vector<Gid> machine_addresses;
+
+  bool is_iwarp() const { return kind == LinkKind::iwarp; }
+  const GidEntry* find_gid(const Gid& gid) const;
+  /// The interface of one of its addresses or, for any other, of its first.
+  unsigned interface_of(const Gid& gid) const;
+  /// The GID table as programs see it, laid out as the model's. An iWARP card has just one entry:
+  /// its Ethernet address.
+  std::vector<GidEntry> shown_gids() const;
+  /// The index that programs are to use for an address. It is past the table if there is none.
+  std::uint8_t index_of(const Gid& gid) const;
+  /// Whether packets to this address go through shared memory.
+  bool is_local(const Gid& destination) const;
+
+  /// Whether a unicast packet is addressed to this port.
+  bool is_addressed_by(const Envelope& envelope) const;
+
+  /// Checks an address vector, and returns what will head the packets sent along it.
+  Result<Envelope> envelope_for(const ibv_ah_attr& path) const;
+};
+
+Result<> check_port_number(std::uint32_t number);
+
+/// Two P_Keys match if they name one partition and at least one is a full member of it.
+constexpr bool pkeys_match(std::uint16_t a, std::uint16_t b) {
+  return ((a ^ b) & ~Port::kFullMember) == 0 && ((a | b) & Port::kFullMember) != 0;
+}
+
+/// Where an envelope leads, and where it comes from, for a person: an address or a LID.
+std::string destination_of(const Envelope& envelope);
+
+std::string source_of(const Envelope& envelope);
+
+}  // namespace verbena

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+
+#include "base/envelope.hpp"
+#include "protocol/verbs/key_table.hpp"
+
+namespace verbena {
+
+/// An address handle, as the program holds it.
+struct AddressHandle : ibv_ah {
+  Envelope envelope;
+};
+
+/// One row for each opcode of a send request.
+struct RequestTraits {
+  enum Services : std::uint8_t { none, reliable, connected, all };
+
+  Services services = none;
+  ibv_wc_opcode completes_as = IBV_WC_SEND;
+  bool sends_data = false;     ///< Its buffers are read, so they may be inline.
+  bool takes_receive = false;  ///< It uses up a receive request at the peer.
+  bool is_answered = false;    ///< It has a response of its own, and counts against the read depth.
+  bool is_word = false;        ///< It moves exactly eight bytes.
+  bool is_local = false;       ///< It sends nothing.
+};
+
+inline constexpr auto kRequestTraits = [] {
+  using enum RequestTraits::Services;
+  constexpr RequestTraits send{.services = all, .sends_data = true, .takes_receive = true};
+  std::array<RequestTraits, IBV_WR_ATOMIC_WRITE + 1> rows{};
+  rows[IBV_WR_SEND] = rows[IBV_WR_SEND_WITH_IMM] = rows[IBV_WR_SEND_WITH_INV] = send;
+  rows[IBV_WR_SEND_WITH_INV].services = connected;
+  rows[IBV_WR_RDMA_WRITE] = rows[IBV_WR_RDMA_WRITE_WITH_IMM] = {
+      .services = connected, .completes_as = IBV_WC_RDMA_WRITE, .sends_data = true};
+  rows[IBV_WR_RDMA_WRITE_WITH_IMM].takes_receive = true;
+  rows[IBV_WR_RDMA_READ] = {
+      .services = reliable, .completes_as = IBV_WC_RDMA_READ, .is_answered = true};
+  rows[IBV_WR_ATOMIC_CMP_AND_SWP] = {
+      .services = reliable, .completes_as = IBV_WC_COMP_SWAP, .is_answered = true, .is_word = true};
+  rows[IBV_WR_ATOMIC_FETCH_AND_ADD] = {
+      .services = reliable, .completes_as = IBV_WC_FETCH_ADD, .is_answered = true, .is_word = true};
+  rows[IBV_WR_ATOMIC_WRITE] = {.services = reliable,
+                               .completes_as = IBV_WC_ATOMIC_WRITE,
+                               .sends_data = true,
+                               .is_answered = true,
+                               .is_word = true};
+  rows[IBV_WR_BIND_MW] = {.services = connected, .completes_as = IBV_WC_BIND_MW, .is_local = true};
+  rows[IBV_WR_LOCAL_INV] = {
+      .services = connected, .completes_as = IBV_WC_LOCAL_INV, .is_local = true};
+  return rows;
+}();
+
+/// Whether a queue pair of this type can run the opcode, which may be any number.
+constexpr bool offers(ibv_qp_type type, std::uint32_t opcode) {
+  using enum RequestTraits::Services;
+  if (opcode >= kRequestTraits.size() || type == IBV_QPT_XRC_RECV) return false;
+  const auto needed = type == IBV_QPT_UD ? all : type == IBV_QPT_UC ? connected : reliable;
+  return kRequestTraits[opcode].services >= needed;
+}
+
+/// A send request in its queue. Its scatter list or inline data lies beside it.
+struct SendWqe {
+  struct Remote {
+    std::uint64_t address;
+    std::uint32_t rkey;
+    std::uint64_t compare_add;
+    std::uint64_t swap;
+  };
+  struct Datagram {
+    Envelope envelope;
+    Qpn qpn;
+    std::uint32_t qkey;
+  };
+  /// Where the requester has placed it, in packets since the queue pair began to send.
+  struct Placement {
+    std::uint64_t first;
+    std::uint32_t packets;
+    std::uint32_t part_packets;  ///< A long read is asked for in parts of this size.
+  };
+
+  std::uint64_t wr_id;
+  std::uint64_t length;
+  ibv_wr_opcode opcode;
+  unsigned flags;
+  std::uint32_t sge_count;
+  std::uint32_t trailer;  ///< Immediate data in host order, or the key to invalidate.
+  std::uint32_t srq_number;
+  ibv_wc_status forced_status;  ///< What a fault rule makes it end in.
+  union {
+    Remote remote;
+    Datagram datagram;
+    WindowBinding binding;
+  };
+  Placement placement;
+
+  const RequestTraits& traits() const { return kRequestTraits[opcode]; }
+  bool has(ibv_send_flags flag) const { return (flags & flag) != 0; }
+};
+
+}  // namespace verbena

@@ -1,0 +1,129 @@
+#include "protocol/wire/packet.hpp"
+
+namespace verbena::wire {
+namespace {
+
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+constexpr uint8_t kSolicitedBit = 0x80;
+constexpr uint8_t kMigratedBit = 0x40;
+constexpr unsigned kPaddingShift = 4;
+constexpr uint8_t kVersionMask = 0x0F;
+constexpr uint32_t kBecnBit = 1U << 30;
+constexpr uint32_t kAckRequestBit = 1U << 31;
+
+void parse_extensions(Reader& in, const OpcodeTraits& traits, Header& header) {
+  if (traits.deth) {
+    header.qkey = in.take<uint32_t>();
+    header.source = in.take<uint32_t>() & kMax24Bits;
+  }
+  if (traits.xrceth) header.srq_number = in.take<uint32_t>() & kMax24Bits;
+  if (traits.reth || traits.atomic_eth) {
+    header.address = in.take<uint64_t>();
+    header.rkey = in.take<uint32_t>();
+  }
+  if (traits.reth) header.length = in.take<uint32_t>();
+  if (traits.atomic_eth) {
+    header.swap_or_add = in.take<uint64_t>();
+    header.compare = in.take<uint64_t>();
+  }
+  if (traits.aeth) {
+    const auto word = in.take<uint32_t>();
+    header.syndrome = {static_cast<uint8_t>(word >> 24)};
+    header.msn = word & kMax24Bits;
+  }
+  if (traits.operation == Operation::atomic_acknowledge) header.original = in.take<uint64_t>();
+  if (traits.trailer != Trailer::none) header.trailer = in.take<uint32_t>();
+}
+
+void encode_extensions(Writer& out, const OpcodeTraits& traits, const Header& header) {
+  if (traits.deth) {
+    out.put<uint32_t>(header.qkey);
+    out.put<uint32_t>(header.source);
+  }
+  if (traits.xrceth) out.put<uint32_t>(header.srq_number & kMax24Bits);
+  if (traits.reth || traits.atomic_eth) {
+    out.put<uint64_t>(header.address);
+    out.put<uint32_t>(header.rkey);
+  }
+  if (traits.reth) out.put<uint32_t>(header.length);
+  if (traits.atomic_eth) {
+    out.put<uint64_t>(header.swap_or_add);
+    out.put<uint64_t>(header.compare);
+  }
+  if (traits.aeth)
+    out.put<uint32_t>(uint32_t{header.syndrome.raw} << 24 | (header.msn & kMax24Bits));
+  if (traits.operation == Operation::atomic_acknowledge) out.put<uint64_t>(header.original);
+  if (traits.trailer != Trailer::none) out.put<uint32_t>(header.trailer);
+  if (traits.service == Service::cnp) out.put_bytes(std::array<uint8_t, kCnpFillerSize>{});
+}
+
+}  // namespace
+
+tl::expected<void, ParseError> parse_header(Bytes bytes, Header& header) {
+  if (bytes.size() < kBthSize) return tl::unexpected{ParseError::truncated};
+  Reader in{bytes};
+  header.opcode = in.take<uint8_t>();
+  const OpcodeTraits& traits = header.traits();
+  if (traits.operation == Operation::none) return tl::unexpected{ParseError::unknown_opcode};
+  if (bytes.size() < traits.header_size) return tl::unexpected{ParseError::truncated};
+
+  const auto flags = in.take<uint8_t>();
+  if ((flags & kVersionMask) != 0) return tl::unexpected{ParseError::bad_version};
+  header.solicited = (flags & kSolicitedBit) != 0;
+  header.migrated = (flags & kMigratedBit) != 0;
+  header.pkey = in.take<uint16_t>();
+  const auto destination = in.take<uint32_t>();
+  header.becn = (destination & kBecnBit) != 0;
+  header.destination = destination & kMax24Bits;
+  const auto sequence = in.take<uint32_t>();
+  header.ack_requested = (sequence & kAckRequestBit) != 0;
+  header.psn = Psn{sequence};
+  parse_extensions(in, traits, header);
+  return {};
+}
+
+tl::expected<void, ParseError> parse(Bytes bytes, Packet& packet) {
+  if (auto parsed = parse_header(bytes, packet.header); !parsed) return parsed;
+  const OpcodeTraits& traits = packet.header.traits();
+  const Bytes padded = bytes.subspan(traits.header_size);
+  const unsigned pad = bytes[1] >> kPaddingShift & 3;
+  if (padded.size() % 4 != 0 || padded.size() < pad || (!padded.empty() && !traits.has_payload())) {
+    return tl::unexpected{ParseError::bad_length};
+  }
+  packet.payload = padded.first(padded.size() - pad);
+  packet.train_mtu = 0;
+  return {};
+}
+
+void encode(const Header& header, uint32_t payload_size, MutableBytes out) {
+  Writer writer{out};
+  writer.put<uint8_t>(header.opcode);
+  writer.put<uint8_t>(static_cast<uint8_t>((header.solicited ? kSolicitedBit : 0) |
+                                           (header.migrated ? kMigratedBit : 0) |
+                                           padding(payload_size) << kPaddingShift));
+  writer.put<uint16_t>(header.pkey);
+  writer.put<uint32_t>((header.becn ? kBecnBit : 0) | header.destination);
+  writer.put<uint32_t>((header.ack_requested ? kAckRequestBit : 0) | header.psn.value());
+  encode_extensions(writer, header.traits(), header);
+}
+
+Packet part_of_train(const Packet& train, uint32_t nth) {
+  const OpcodeTraits& traits = train.header.traits();
+  const Bytes rest = train.payload.subspan(nth * train.train_mtu);
+  const bool is_end = rest.size() <= train.train_mtu;
+  const bool last = traits.last() && is_end;
+  Packet part{train.header, is_end ? rest : rest.first(train.train_mtu), train.envelope};
+  part.header.opcode =
+      opcode(traits.service, traits.operation, position(traits.first() && nth == 0, last),
+             last ? traits.trailer : Trailer::none);
+  part.header.psn = train.header.psn + nth;
+  part.header.solicited = train.header.solicited && is_end;
+  part.header.ack_requested = train.header.ack_requested && is_end;
+  return part;
+}
+
+}  // namespace verbena::wire
