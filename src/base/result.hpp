@@ -10,18 +10,18 @@
 namespace verbena {
 
 /// An errno value for the program, and a sentence for the person: the cause, then the mend.
-struct Refusal {
+struct Error {
   int code;
   std::string reason;
 };
 
 template <class T = void>
-using Result = tl::expected<T, Refusal>;
+using Result = tl::expected<T, Error>;
 
 template <class... Args>
-[[gnu::cold]] tl::unexpected<Refusal> refuse(int code, fmt::format_string<Args...> format,
-                                             Args&&... arguments) {
-  return tl::unexpected{Refusal{code, vtext(format, fmt::make_format_args(arguments...))}};
+[[gnu::cold]] tl::unexpected<Error> refuse(int code, fmt::format_string<Args...> format,
+                                           Args&&... arguments) {
+  return tl::unexpected{Error{code, vtext(format, fmt::make_format_args(arguments...))}};
 }
 
 }  // namespace verbena

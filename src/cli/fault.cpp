@@ -1,15 +1,15 @@
 #include "cli/fault.hpp"
 
-#include "fabric/control/errands.hpp"
+#include "fabric/control/control_requests.hpp"
 
 namespace verbena {
 
 Result<> change_faults(const std::string& fabric, const std::string& written) {
-  using control::Ask;
-  const Ask ask = lower_case(trimmed(written)) == "clear" ? Ask::clear_faults
-                  : trimmed(written).empty()              ? Ask::survey
-                                                          : Ask::add_faults;
-  if (ask == Ask::add_faults) VERBENA_CHECK(faults::parse_rules(written));
+  using control::Opcode;
+  const Opcode ask = lower_case(trimmed(written)) == "clear" ? Opcode::clear_faults
+                     : trimmed(written).empty()              ? Opcode::survey
+                                                             : Opcode::add_faults;
+  if (ask == Opcode::add_faults) VERBENA_CHECK(faults::parse_rules(written));
   auto daemon = control::Client::open_existing(fabric);
   if (!daemon && daemon.error().code == ECONNREFUSED) {
     return refuse(
@@ -19,7 +19,7 @@ Result<> change_faults(const std::string& fabric, const std::string& written) {
   }
   VERBENA_CHECK(daemon);
   VERBENA_TRY(reply, daemon->survey(ask, written));
-  if (ask != Ask::survey) send_on_errand(*daemon, reply.members, &control::Board::take_news);
+  if (ask != Opcode::survey) request_of_all(*daemon, reply.members, &control::ControlPage::reload);
   for (const std::string& rule : split_list(reply.text.view(), ";")) std::puts(rule.c_str());
   return {};
 }

@@ -1,14 +1,14 @@
 #include "cli/survey.hpp"
 
 #include "fabric/control/client.hpp"
-#include "fabric/control/errands.hpp"
-#include "fabric/control/tally.hpp"
+#include "fabric/control/control_requests.hpp"
+#include "fabric/control/shared_counters.hpp"
 #include "protocol/verbs/names.hpp"
 
 namespace verbena {
 namespace {
 
-using control::Board;
+using control::ControlPage;
 
 Json describe(const Counters& counters) {
   Json all = Json::object();
@@ -17,7 +17,7 @@ Json describe(const Counters& counters) {
   return all;
 }
 
-Json describe(const Envelope& path) {
+Json describe(const AddressVector& path) {
   if (!path.is_global() && path.destination_lid == 0) return nullptr;
   return {{"source", source_of(path)},           {"destination", destination_of(path)},
           {"traffic_class", path.traffic_class}, {"hop_limit", path.hop_limit},
@@ -75,18 +75,18 @@ Json describe(const QpSnapshot& qp) {
           {"counters", describe(qp.counters)}};
 }
 
-Json describe(const control::BoardAccess& access) {
-  const Board::Census& census = access.board->census;
-  const bool is_responding = !access.board->take_census.is_pending();
-  control::Tally::Sums counters;
-  control::Tally::add(access.tally, counters);
+Json describe(const control::ControlAccess& access) {
+  const ControlPage::Snapshot& snapshot = access.control_page->snapshot;
+  const bool is_responding = !access.control_page->take_snapshot.is_pending();
+  control::SharedCounters::Sums counters;
+  control::SharedCounters::add(access.shared_counters, counters);
 
   Json devices = Json::array();
   for (const auto& [name, sums] : counters) {
     Json& device = devices.emplace_back(Json{{"name", name}});
     const auto* const known = std::ranges::find(
-        census.devices, name, [](const Board::Device& each) { return each.name.view(); });
-    if (is_responding && known != census.devices.end()) {
+        snapshot.devices, name, [](const ControlPage::Device& each) { return each.name.view(); });
+    if (is_responding && known != snapshot.devices.end()) {
       device.update({{"link", known->link.view()},
                      {"state", known->is_unplugged ? "unplugged"
                                : known->is_up      ? "up"
@@ -97,13 +97,13 @@ Json describe(const control::BoardAccess& access) {
     device["counters"] = describe(sums);
   }
   Json qps = Json::array();
-  for (const QpSnapshot& qp : std::span{census.qps}.first(
-           is_responding ? std::min(census.qp_count, limits::kQueuePairs) : 0))
+  for (const QpSnapshot& qp : std::span{snapshot.qps}.first(
+           is_responding ? std::min(snapshot.qp_count, limits::kQueuePairs) : 0))
     qps.push_back(describe(qp));
   return {{"pid", access.pid},
-          {"command", access.board->command.view()},
+          {"command", access.control_page->command.view()},
           {"responding", is_responding},
-          {"faults", split_list(census.faults.view(), ";")},
+          {"faults", split_list(snapshot.faults.view(), ";")},
           {"devices", std::move(devices)},
           {"qps", std::move(qps)}};
 }
@@ -123,8 +123,8 @@ Result<Json> survey_fabric(const std::string& fabric) {
 
   document["daemon_pid"] = reply->number;
   document["faults"] = split_list(reply->text.view(), ";");
-  for (const control::BoardAccess& access :
-       send_on_errand(*daemon, reply->members, &Board::take_census))
+  for (const control::ControlAccess& access :
+       request_of_all(*daemon, reply->members, &ControlPage::take_snapshot))
     document["processes"].push_back(describe(access));
   return document;
 }

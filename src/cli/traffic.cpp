@@ -2,14 +2,14 @@
 
 #include <cstdlib>
 
-#include "fabric/control/tally.hpp"
+#include "fabric/control/shared_counters.hpp"
 #include "os/process.hpp"
 
 namespace verbena {
 namespace {
 
 namespace fs = std::filesystem;
-using control::Tally;
+using control::SharedCounters;
 
 /// A target of one-sided operations has no completions of its own, but its peer's work ends here.
 std::uint64_t completed_requests(const Counters& counters) {
@@ -38,8 +38,8 @@ Result<std::unique_ptr<TrafficCount>> TrafficCount::start() {
 }
 
 TrafficCount::TrafficCount(std::unique_ptr<os::ScratchFolder> folder) : folder_{std::move(folder)} {
-  if (const char* const outer = std::getenv(Tally::kVariable)) outer_folder_ = outer;
-  setenv(Tally::kVariable, folder_->path().c_str(), 1);
+  if (const char* const outer = std::getenv(SharedCounters::kVariable)) outer_folder_ = outer;
+  setenv(SharedCounters::kVariable, folder_->path().c_str(), 1);
 }
 
 TrafficCount::~TrafficCount() {
@@ -48,7 +48,7 @@ TrafficCount::~TrafficCount() {
 }
 
 bool TrafficCount::report() const {
-  const auto devices = Tally::add_up(folder_->path());
+  const auto devices = SharedCounters::add_up(folder_->path());
   std::uint64_t completed = 0;
   for (const auto& [device, counters] : devices) {
     os::print_error_line(text("verbena: {}: {}", device, summarise(counters)));
@@ -64,7 +64,7 @@ bool TrafficCount::report() const {
 
 bool TrafficCount::report_misuse() const {
   Counters total;
-  for (const auto& [device, counters] : Tally::add_up(folder_->path())) total += counters;
+  for (const auto& [device, counters] : SharedCounters::add_up(folder_->path())) total += counters;
   const std::uint64_t errors = total[Counter::strict_errors];
   if (errors > 0)
     os::print_error_line(

@@ -9,23 +9,23 @@ namespace {
 class Ah final : public Resource, public AddressHandle {
  public:
   static constexpr Kind kKind{"address handle", limits::kAddressHandles, &Model::address_handles};
-  Ah(Pd& domain, const Envelope& path)
+  Ah(Pd& domain, const AddressVector& path)
       : Resource{domain.owner(), kKind}, AddressHandle{{domain.context, &domain, serial()}, path} {}
 };
 
-Result<Envelope> find_way(const Port& port, const ibv_ah_attr& path) {
+Result<AddressVector> find_way(const Port& port, const ibv_ah_attr& path) {
   const Engine::Hold hold{engine()};
-  VERBENA_TRY(envelope, port.envelope_for(path));
-  VERBENA_CHECK(check_reachable(port, envelope));
-  return envelope;
+  VERBENA_TRY(av, port.av_for(path));
+  VERBENA_CHECK(check_reachable(port, av));
+  return av;
 }
 
 Result<ibv_ah*> create(ibv_pd* pd, const ibv_ah_attr* path) {
   VERBENA_FIND(Pd, domain, pd);
   VERBENA_CHECK(not_null(path));
   const Port& port = domain.owner().port();
-  VERBENA_TRY(envelope, find_way(port, *path));
-  return registry().add<ibv_ah>(std::make_unique<Ah>(domain, envelope), {&domain});
+  VERBENA_TRY(av, find_way(port, *path));
+  return registry().add<ibv_ah>(std::make_unique<Ah>(domain, av), {&domain});
 }
 
 Result<ibv_ah_attr> path_back(ibv_context* context, std::uint8_t port_number, const ibv_wc* wc,

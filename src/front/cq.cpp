@@ -93,7 +93,7 @@ Cq::Cq(Context& device, const ibv_cq_init_attr_ex& attributes, Channel* notified
               .ignore_overrun = has_flag(attributes, IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
               .storage = parent != nullptr ? parent->storage() : nullptr},
              *this,
-             engine().notices()},
+             engine().notifier()},
       channel_{notified},
       is_single_threaded_{has_flag(attributes, IBV_CREATE_CQ_ATTR_SINGLE_THREADED)} {
   cqe = static_cast<int>(queue_.capacity());

@@ -41,7 +41,7 @@ void after_fork_in_child() {
   const Engine::Hold hold{*started};
   if (!is_forked) sanitizer->on_leftovers(registry().list_objects(nullptr), "at exit");
   // Without `verbena run` there is nobody else to fail the run.
-  if (sanitizer->errors() > 0 && std::getenv(control::Tally::kVariable) == nullptr)
+  if (sanitizer->errors() > 0 && std::getenv(control::SharedCounters::kVariable) == nullptr)
     std::fflush(nullptr), _exit(EXIT_FAILURE);
 }
 
@@ -68,7 +68,7 @@ Result<> check_faults(std::string_view verb) {
   return started != nullptr ? started->check_call(verb) : Result<>{};
 }
 
-int report(std::string_view verb, const Refusal& refusal) {
+int report(std::string_view verb, const Error& refusal) {
   if (refusal.reason.empty()) return errno = refusal.code;
   const char* const code = strerrorname_np(refusal.code);
   explain(text("{} failed with {}: {}", verb, code != nullptr ? code : "an error", refusal.reason));

@@ -83,7 +83,7 @@ ibv_mr* alloc_null_mr(ibv_pd* pd) {
   });
 }
 
-Result<std::uintptr_t> find_on_demand(const ibv_sge& range, Domain domain, bool for_writing) {
+Result<std::uintptr_t> find_on_demand(const ibv_sge& range, PdNumber domain, bool for_writing) {
   const Engine::Hold hold{engine()};
   const KeyTable& keys = engine().memory().keys;
   const auto extent = keys.translate(range, {domain});

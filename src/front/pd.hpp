@@ -31,13 +31,13 @@ class Pd final : public Resource, public ibv_pd {
   explicit Pd(Context& device);
   Pd(const Pd& inner, const ibv_parent_domain_init_attr& attributes);
 
-  Domain domain() const { return domain_; }
+  PdNumber domain() const { return domain_; }
   bool is_parent() const { return is_parent_; }
   /// Where queues get their memory. Null means the heap.
   std::pmr::memory_resource* storage() { return allocator_.get(); }
 
  private:
-  Domain domain_;
+  PdNumber domain_;
   bool is_parent_ = false;
   std::unique_ptr<ProgramAllocator> allocator_;
 };

@@ -55,7 +55,7 @@ int post_recv(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
     const Engine::Hold hold{engine()};
     VERBENA_TRY(qp, postable(Qp::of(handle)));
     Result<> posted = post_each(request, [&](const ibv_recv_wr& each) {
-      return noted(qp->post_receive(each), qp->inbox(0).queue, each);
+      return noted(qp->post_receive(each), qp->receive_target(0).queue, each);
     });
     if (qp->state() == IBV_QPS_ERR) qp->settle();
     return posted;

@@ -8,7 +8,7 @@ namespace verbena::front {
 namespace {
 
 /// The objects that a new queue pair will use.
-struct Ingredients {
+struct QpDependencies {
   Pd* pd = nullptr;
   Xrcd* xrcd = nullptr;
   Cq* send_cq = nullptr;
@@ -41,13 +41,13 @@ Result<> check_kind(const Port& port, const ibv_qp_init_attr_ex& wanted) {
   return {};
 }
 
-Result<Ingredients> find_ingredients(const Context& device, const ibv_qp_init_attr_ex& wanted) {
+Result<QpDependencies> find_dependencies(const Context& device, const ibv_qp_init_attr_ex& wanted) {
   if (wanted.qp_type == IBV_QPT_XRC_RECV) {
     VERBENA_TRY(xrcd, registry().find_optional<Xrcd>(
                           has(wanted, IBV_QP_INIT_ATTR_XRCD) ? wanted.xrcd : nullptr, device));
     if (xrcd == nullptr)
       return refuse(EINVAL, "an XRC receive QP needs xrcd, and that in comp_mask");
-    return Ingredients{.xrcd = xrcd};
+    return QpDependencies{.xrcd = xrcd};
   }
   const bool receives = wanted.qp_type != IBV_QPT_XRC_SEND;
   VERBENA_TRY(pd, registry().find_optional<Pd>(
@@ -64,11 +64,11 @@ Result<Ingredients> find_ingredients(const Context& device, const ibv_qp_init_at
     return refuse(EINVAL, "UC QPs take no SRQ; use RC or UD");
   if (srq != nullptr && srq->number())
     return refuse(EINVAL, "{} is for XRC; use a basic SRQ", srq->label());
-  return Ingredients{pd, nullptr, send_cq, receive_cq, srq};
+  return QpDependencies{pd, nullptr, send_cq, receive_cq, srq};
 }
 
 /// No query gives the limit, so programs find it by asking for more and more until they are
-/// refused. That refusal is the answer they were after, and gets no explanation.
+/// refused. That error is the answer they were after, and gets no explanation.
 Result<> check_inline_size(std::uint32_t size, std::uint32_t most) {
   constexpr unsigned kStepsOfASearch = 4;
   static thread_local std::uint32_t last_granted = 0;
@@ -79,7 +79,7 @@ Result<> check_inline_size(std::uint32_t size, std::uint32_t most) {
   return {};
 }
 
-Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts,
+Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const QpDependencies& parts,
                                   const Model& model) {
   if (parts.send_cq == nullptr) return ibv_qp_cap{};
   if (parts.receive_cq == nullptr || parts.srq != nullptr)
@@ -96,27 +96,27 @@ Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const Ingredients& parts,
 }
 
 std::shared_ptr<SharedQp> assemble(const Context& device, const ibv_qp_init_attr_ex& wanted,
-                                   const Ingredients& parts) {
+                                   const QpDependencies& parts) {
   return std::make_shared<SharedQp>([&](EventTarget& events) {
     return QpParts{.type = wanted.qp_type,
                    .port = device.port(),
-                   .memory = engine().memory(),
-                   .notices = engine().notices(),
+                   .dma = engine().memory(),
+                   .notifier = engine().notifier(),
                    .events = events,
-                   .domain = parts.pd != nullptr ? parts.pd->domain() : Domain{},
+                   .domain = parts.pd != nullptr ? parts.pd->domain() : PdNumber{},
                    .capacity = wanted.cap,
                    .signal_all = wanted.sq_sig_all != 0,
                    .expects_flushes = ucma::is_in_use(),
                    .send_cq = parts.send_cq != nullptr ? &parts.send_cq->queue() : nullptr,
                    .receive_cq = parts.receive_cq != nullptr ? &parts.receive_cq->queue() : nullptr,
                    .srq = parts.srq != nullptr ? &parts.srq->queue() : nullptr,
-                   .xrc_inboxes = parts.xrcd != nullptr ? &parts.xrcd->domain().inboxes : nullptr,
+                   .xrc_srqs = parts.xrcd != nullptr ? &parts.xrcd->domain().srqs : nullptr,
                    .storage = parts.pd != nullptr ? parts.pd->storage() : nullptr};
   });
 }
 
 /// Numbers the queue pair, and lets others in its XRC domain find it.
-Result<> enrol(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
+Result<> attach(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
   QueuePair& qp = shared->qp;
   VERBENA_CHECK(engine().add(qp));
   if (xrcd == nullptr) return {};
@@ -129,7 +129,7 @@ Result<> enrol(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
 Result<ibv_qp*> create(ibv_context* context, ibv_qp_init_attr_ex& wanted) {
   VERBENA_FIND(Context, device, context);
   VERBENA_CHECK(check_kind(device.port(), wanted));
-  VERBENA_TRY(parts, find_ingredients(device, wanted));
+  VERBENA_TRY(parts, find_dependencies(device, wanted));
   VERBENA_TRY(capacity, grant_capacity(wanted.cap, parts, device.model()));
   wanted.cap = capacity;
   VERBENA_CHECK(engine().ensure_attached(device.port()));
@@ -138,7 +138,7 @@ Result<ibv_qp*> create(ibv_context* context, ibv_qp_init_attr_ex& wanted) {
   std::unique_ptr<Qp> qp;
   {
     const Engine::Hold hold{engine()};
-    VERBENA_CHECK(enrol(shared, parts.xrcd));
+    VERBENA_CHECK(attach(shared, parts.xrcd));
     qp = std::make_unique<Qp>(device,
                               ibv_qp{.qp_context = wanted.qp_context,
                                      .pd = parts.pd,

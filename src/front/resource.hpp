@@ -124,7 +124,7 @@ class Registry {
   std::unordered_map<const Kind*, Census> census_;
 };
 
-/// Puts an object's name in front of a refusal that does not have it.
+/// Puts an object's name in front of an error that does not have it.
 inline Result<> about(const Resource& resource, Result<> result) {
   if (!result) result.error().reason.insert(0, resource.label() + ": ");
   return result;

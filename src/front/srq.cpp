@@ -67,7 +67,8 @@ Srq::Srq(Pd& domain, const ibv_srq_init_attr_ex& attributes, Xrcd* xrcd, Cq* cq)
   const Engine::Hold hold{engine()};
   do {
     number_ = os::random_number() & kMax24Bits;
-  } while (!xrcd_->domain().inboxes.try_emplace(number_, Inbox{&queue_, &cq_->queue()}).second);
+  } while (
+      !xrcd_->domain().srqs.try_emplace(number_, ReceiveTarget{&queue_, &cq_->queue()}).second);
 }
 
 Result<std::uint32_t> Srq::number() const {
@@ -95,8 +96,8 @@ Result<> Srq::modify(const ibv_srq_attr& attributes, unsigned mask) {
 Result<> Srq::retire(bool /*is_forced*/) {
   const Engine::Hold hold{engine()};
   if (xrcd_ != nullptr) {
-    xrcd_->domain().inboxes.erase(number_);
-    cq_->queue().purge(queue_.occupancy());
+    xrcd_->domain().srqs.erase(number_);
+    cq_->queue().purge(queue_.slot_counter());
   }
   if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_destroy(queue_);
   forget_async_events();

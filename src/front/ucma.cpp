@@ -158,7 +158,7 @@ class Command {
     if (reply.is_old_channel_dry) take_signal(old_fd);
     if (reply.error != 0) return refuse(reply.error, "{}", reply.text.view());
     if (!reply.text.view().empty()) explain(reply.text.view());
-    if (reply.stream.kind != control::StreamNews::Kind::none) {
+    if (reply.stream.kind != control::StreamEvent::Kind::none) {
       answer.descriptors.resize(1);
       const Result<> handled = engine().handle(reply.stream, std::move(answer.descriptors[0]));
       // An event that has been counted must be delivered. The end of the connection follows it.

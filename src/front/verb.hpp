@@ -14,9 +14,9 @@
 /// How results become the C ABI. None of this is noexcept: pthread_cancel unwinds through it.
 namespace verbena::front {
 
-/// Explains a refusal, since unmodified programs never ask why. Sets errno and returns it.
+/// Explains an error, since unmodified programs never ask why. Sets errno and returns it.
 /// One with no reason is an answer that the caller expects, and gets no line.
-[[gnu::cold]] int report(std::string_view verb, const Refusal& refusal);
+[[gnu::cold]] int report(std::string_view verb, const Error& refusal);
 
 /// Fails if a fault rule says that this call is to.
 Result<> check_faults(std::string_view verb);
@@ -28,7 +28,7 @@ auto run_verb(Body&& body) -> decltype(body()) {
   try {
     return body();
   } catch (const std::bad_alloc&) {
-    return tl::unexpected{Refusal{ENOMEM, "out of memory"}};
+    return tl::unexpected{Error{ENOMEM, "out of memory"}};
   }
 }
 

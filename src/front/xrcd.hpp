@@ -14,7 +14,7 @@ struct XrcDomain {
   std::string name;     ///< Of the daemon's set of its processes. Empty if no file names it.
   os::Descriptor file;  ///< Held so that its inode number is not reused.
   unsigned handles = 0;
-  XrcInboxes inboxes;
+  XrcSrqs srqs;
   std::map<Qpn, std::weak_ptr<SharedQp>> receivers;
 
   /// The daemon's set that says that a receive QP is in the domain.

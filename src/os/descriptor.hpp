@@ -38,8 +38,8 @@ class Descriptor {
 
 inline std::string describe_error(int code) { return std::generic_category().message(code); }
 
-/// A refusal for the system call that has just failed.
-[[gnu::cold]] inline tl::unexpected<Refusal> failed_to(std::string_view what) {
+/// An error for the system call that has just failed.
+[[gnu::cold]] inline tl::unexpected<Error> failed_to(std::string_view what) {
   const int code = errno;
   return refuse(code, "cannot {}: {}{}", what, describe_error(code),
                 code == EMFILE ? "; raise ulimit -n" : "");

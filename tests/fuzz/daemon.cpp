@@ -116,35 +116,35 @@ os::Descriptor make_channel_socket(std::vector<os::Descriptor>& held) {
   return os::Descriptor{ends[1]};
 }
 
-std::vector<os::Descriptor> pick_descriptors(Input& input, control::Ask ask,
+std::vector<os::Descriptor> pick_descriptors(Input& input, control::Opcode ask,
                                              std::vector<os::Descriptor>& held) {
   std::vector<os::Descriptor> chosen;
-  using control::Ask;
+  using control::Opcode;
   if (input.below(16) == 1)
-    ask = input.one_of({Ask::survey, Ask::open_channel, Ask::open_capture, Ask::join});
-  if (ask == Ask::open_channel) chosen.push_back(make_channel_socket(held));
-  if (ask == Ask::open_capture) chosen.emplace_back(memfd_create("capture", 0));
-  if (ask != Ask::join) return chosen;
+    ask = input.one_of({Opcode::survey, Opcode::open_channel, Opcode::open_capture, Opcode::join});
+  if (ask == Opcode::open_channel) chosen.push_back(make_channel_socket(held));
+  if (ask == Opcode::open_capture) chosen.emplace_back(memfd_create("capture", 0));
+  if (ask != Opcode::join) return chosen;
   chosen.push_back(os::make_sealed_memory("mailbox", Mailbox::kFileSize).value());
   chosen.emplace_back(eventfd(0, EFD_NONBLOCK));
-  chosen.push_back(os::make_sealed_memory("board", sizeof(control::Board)).value());
-  chosen.push_back(os::make_sealed_memory("tally", sizeof(control::Tally)).value());
+  chosen.push_back(os::make_sealed_memory("board", sizeof(control::ControlPage)).value());
+  chosen.push_back(os::make_sealed_memory("tally", sizeof(control::SharedCounters)).value());
   if (input.below(8) == 1) std::swap(chosen[input.below(4)], chosen[0]);
   return chosen;
 }
 
 control::Request make_daemon_request(Input& input, bool is_first) {
-  control::Request request{.ask = static_cast<control::Ask>(
-                               input.below(static_cast<unsigned>(control::Ask::run_command) + 2)),
+  control::Request request{.ask = static_cast<control::Opcode>(input.below(
+                               static_cast<unsigned>(control::Opcode::run_command) + 2)),
                            .number = input.below(4),
                            .address = Gid::from_ipv4(INADDR_LOOPBACK + input.below(2)),
                            .text = {pick_settings(input)}};
   if (is_first && input.flag())
-    request.ask = input.one_of({control::Ask::join, control::Ask::open_session});
-  if (request.ask == control::Ask::add_faults)
+    request.ask = input.one_of({control::Opcode::join, control::Opcode::open_session});
+  if (request.ask == control::Opcode::add_faults)
     request.text = {input.one_of({"unplug", "port=down", "address=127.0.0.9", "drop"})};
   if (input.below(8) == 1) request.text = {input.text()};
-  if (request.ask == control::Ask::run_command) request.data = make_command(input);
+  if (request.ask == control::Opcode::run_command) request.data = make_command(input);
   input.spoil(bytes_of(request));
   return request;
 }

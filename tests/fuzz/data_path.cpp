@@ -60,7 +60,7 @@ class Victim {
                 .mtu = IBV_MTU_256,
                 .read_depth = input.one_of<std::uint8_t>({2, 1, 16}),
                 .buffer_size = kBufferSize}},
-        envelope_{stage_.b.host.port.envelope_for(Endpoint::path_to(stage_.a)).value()} {
+        av_{stage_.b.host.port.av_for(Endpoint::path_to(stage_.a)).value()} {
     stage_.a.connect(stage_.b);
 
     go_on();
@@ -68,9 +68,9 @@ class Victim {
 
   /// A packet that may well be the one that the queue pair expects.
   wire::OutPacket make_packet() {
-    static const Data payload(Gather::kMaxSize);
+    static const Data payload(GatherList::kMaxSize);
     QueuePair& qp = stage_.a.qp;
-    wire::OutPacket packet{.envelope = &envelope_, .mtu = 256};
+    wire::OutPacket packet{.av = &av_, .mtu = 256};
     wire::Header& header = packet.header;
     header = {.opcode = static_cast<std::uint8_t>(static_cast<unsigned>(service_of(qp.type)) |
                                                   input_.below(32)),
@@ -93,10 +93,10 @@ class Victim {
   }
 
   void receive(wire::Packet packet) {
-    Envelope envelope = packet.envelope != nullptr ? *packet.envelope : envelope_;
-    input_.spoil(bytes_of(envelope));
-    packet.envelope = &envelope;
-    Stage::here.dispatcher.handle_packet(Stage::network.now(), packet);
+    AddressVector av = packet.av != nullptr ? *packet.av : av_;
+    input_.spoil(bytes_of(av));
+    packet.av = &av;
+    Stage::here.scheduler.handle_packet(Stage::network.now(), packet);
     if (input_.flag()) go_on();
   }
 
@@ -109,7 +109,7 @@ class Victim {
 
   Input& input_;
   Stage stage_;
-  Envelope envelope_;
+  AddressVector av_;
 };
 
 /// An iWARP message that may well be the one that the stream expects.
@@ -137,9 +137,9 @@ Data make_message(Input& input, const Endpoint& end, std::span<std::uint32_t> se
 }  // namespace
 
 void packets(Input input) {
-  Victim victim{input};
+  Victim target{input};
   while (!input.empty()) {
-    const wire::OutPacket valid = victim.make_packet();
+    const wire::OutPacket valid = target.make_packet();
     const std::uint32_t size = valid.payload.size();
     Data datagram(valid.header.traits().header_size + size + wire::padding(size));
     wire::encode(valid.header, size, datagram);
@@ -147,20 +147,20 @@ void packets(Input input) {
     wire::is_intact({Gid::from_ipv4(1), Gid::from_ipv4(2)}, datagram);
     if (datagram.size() >= wire::kGrhSize)
       wire::parse_prefix(Bytes{datagram}.first<wire::kGrhSize>());
-    if (wire::Packet packet; wire::parse(datagram, packet)) victim.receive(packet);
+    if (wire::Packet packet; wire::parse(datagram, packet)) target.receive(packet);
   }
 }
 
 void ring(Input input) {
   static const auto shared = std::make_unique<Ring>();
-  Victim victim{input};
+  Victim target{input};
   for (Ring::Cell& cell : shared->cells) cell.stamp = 0;
   shared->consumed = 0;
   RingWriter writer{*shared};
   RingReader reader{*shared};
   while (!input.empty() && writer.has_room(false)) {
     const std::uint32_t first = writer.written();
-    writer.write(victim.make_packet());
+    writer.write(target.make_packet());
     writer.publish();
     for (std::uint32_t index = first; index != writer.written(); ++index) {
       auto* const cell = reinterpret_cast<std::uint8_t*>(&shared->cells[index % Ring::kCells]);
@@ -174,11 +174,11 @@ void ring(Input input) {
     const Bytes whole =
         bytes_of(*reinterpret_cast<const std::array<char, sizeof(Ring)>*>(&*shared));
     insist(packet.payload.begin() >= whole.begin() && packet.payload.end() <= whole.end());
-    if (packet.train_mtu != 0 && input.flag()) {
-      packet = wire::part_of_train(
-          packet, input.below(wire::packet_count(packet.size(), packet.train_mtu)));
+    if (packet.gso_size != 0 && input.flag()) {
+      packet = wire::gso_segment(packet,
+                                 input.below(wire::packet_count(packet.size(), packet.gso_size)));
     }
-    victim.receive(packet);
+    target.receive(packet);
   }
 }
 

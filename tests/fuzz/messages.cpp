@@ -47,7 +47,7 @@ cm::Message make_cm_message(Input& input, std::uint32_t first_id) {
   std::vector<std::uint8_t> bytes{mad.bytes().begin(), mad.bytes().end()};
   input.spoil_or_cut(bytes);
   cm::Way way{{.source = kHere, .destination = kHere}, input.flag()};
-  input.spoil(bytes_of(way.envelope));
+  input.spoil(bytes_of(way.av));
   return {way, Mad::parse(bytes).value_or(mad)};
 }
 

@@ -16,7 +16,7 @@ void rules(Input input) {
   insist(to_string(faults::parse_rules(to_string(*parsed)).value()) == to_string(*parsed));
   faults::Injector injector{1, *parsed};
   for (const faults::Rule& rule : *parsed)
-    injector.judge(rule.occasion(), {.device = "verbena0", .name = "send"}, [](const auto&) {});
+    injector.evaluate(rule.trigger(), {.device = "verbena0", .name = "send"}, [](const auto&) {});
 }
 
 }  // namespace verbena::fuzz

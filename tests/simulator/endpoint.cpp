@@ -28,29 +28,29 @@ Endpoint::Endpoint(Host& on, const Connection& connection)
     : host{on},
       settings{connection},
       buffer{random_bytes(settings.buffer_size, host.slot)},
-      key{host.memory.keys.add_region(
+      key{host.dma.keys.add_region(
           {kDomain, address_of(buffer), address_of(buffer), buffer.size(), kAllAccess})},
-      cq{2 * settings.queue_depth, {}, *this, host.notices},
+      cq{2 * settings.queue_depth, {}, *this, host.notifier},
       srq{kDomain, settings.queue_depth, 4},
       qp{{.type = settings.type,
           .port = host.port,
-          .memory = host.memory,
-          .notices = host.notices,
+          .dma = host.dma,
+          .notifier = host.notifier,
           .events = *this,
           .domain = kDomain,
           .capacity = {settings.queue_depth, settings.queue_depth, 4, 4, 128},
           .send_cq = &cq,
           .receive_cq = &cq,
           .srq = settings.has_srq ? &srq : nullptr,
-          .xrc_inboxes = settings.type == IBV_QPT_XRC_RECV ? &inboxes : nullptr}} {
-  require(host.dispatcher.add(qp, host.counters));
+          .xrc_srqs = settings.type == IBV_QPT_XRC_RECV ? &srqs : nullptr}} {
+  require(host.scheduler.add(qp, host.counters));
 }
 
 Endpoint::~Endpoint() {
-  for (auto& [group, members] : host.dispatcher.groups) std::erase(members, &qp);
-  host.dispatcher.remove(qp);
+  for (auto& [group, members] : host.scheduler.groups) std::erase(members, &qp);
+  host.scheduler.remove(qp);
   cq.retire();
-  host.memory.keys.remove(key);
+  host.dma.keys.remove(key);
 }
 
 ibv_ah_attr Endpoint::path_to(const Endpoint& peer, std::uint8_t gid_index) {
@@ -65,7 +65,7 @@ void Endpoint::aim_at(const Endpoint& peer) {
   peer_qpn_ = peer.qp.number;
   if (qp.type != IBV_QPT_UD) return;
   way_to_peer_ = std::make_unique<AddressHandle>();
-  way_to_peer_->envelope = host.port.envelope_for(path_to(peer)).value();
+  way_to_peer_->av = host.port.av_for(path_to(peer)).value();
 }
 
 void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_attr&)>& alter) {
@@ -102,7 +102,7 @@ void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_att
 Result<> Endpoint::modify(const ibv_qp_attr& change, unsigned mask) {
   VERBENA_TRY(next, qp.attributes.changed(change, mask, qp.type, qp.port));
   qp.apply(next);
-  host.dispatcher.review(qp);
+  host.scheduler.review(qp);
   return {};
 }
 
@@ -128,16 +128,16 @@ Result<> Endpoint::post(ibv_send_wr request, std::vector<ibv_sge> buffers) {
   request.sg_list = buffers.data();
   request.num_sge = static_cast<int>(buffers.size());
   VERBENA_CHECK(qp.post_send(request));
-  host.dispatcher.review(qp);
+  host.scheduler.review(qp);
   return {};
 }
 
 Result<> Endpoint::post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id) {
-  VERBENA_CHECK(qp.inbox(kSrqNumber)
+  VERBENA_CHECK(qp.receive_target(kSrqNumber)
                     .queue->post({.wr_id = wr_id,
                                   .sg_list = buffers.data(),
                                   .num_sge = static_cast<int>(buffers.size())}));
-  host.dispatcher.review(qp);
+  host.scheduler.review(qp);
   return {};
 }
 

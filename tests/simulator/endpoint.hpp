@@ -18,7 +18,7 @@ struct Connection {
   bool has_srq = false;  ///< An XRC receive QP always has.
 };
 
-inline constexpr Domain kDomain{1};
+inline constexpr PdNumber kDomain{1};
 inline constexpr unsigned kAllAccess = IBV_ACCESS_LOCAL_WRITE | kRemoteAccess;
 inline constexpr std::uint32_t kQkey = 0x1234;
 inline constexpr std::uint32_t kSrqNumber = 7;
@@ -70,7 +70,7 @@ class Endpoint final : EventTarget {
   std::vector<ibv_event_type> events;
   CompletionQueue cq;
   ReceiveQueue srq;
-  const XrcInboxes inboxes{{kSrqNumber, {&srq, &cq}}};
+  const XrcSrqs srqs{{kSrqNumber, {&srq, &cq}}};
   QueuePair qp;
 
  private:

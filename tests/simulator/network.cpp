@@ -19,11 +19,11 @@ Host::Host(Network& network, Slot number)
            .wire_only = true,
            .gids = {{Gid::from_ipv4(0x0A00'0000U + number)},
                     {Gid::from_ipv4(0x0A00'0100U + number)}}},
-      memory{static_cast<std::uint32_t>(network.random()), *this},
+      dma{static_cast<std::uint32_t>(network.random()), *this},
       network_{network},
-      dispatcher{number, static_cast<std::uint32_t>(network.random()), *this} {}
+      scheduler{number, static_cast<std::uint32_t>(network.random()), *this} {}
 
-Route& Host::route(const Port& /*from*/, const Envelope& /*envelope*/, Qpn destination) {
+Route& Host::route(const Port& /*from*/, const AddressVector& /*av*/, Qpn destination) {
   auto& found = routes_[slot_of(destination)];
   if (!found) found = std::make_unique<SimulatedRoute>(*this);
   return *found;
@@ -35,12 +35,12 @@ Host& Network::add_host() {
 
 void Network::carry(Slot sender, const wire::OutPacket& packet) {
   const std::uint32_t size = packet.payload.size();
-  sightings.push_back({now_, sender, packet.header, size, packet.envelope->destination});
+  sightings.push_back({now_, sender, packet.header, size, packet.av->destination});
   if ((drops && drops(sightings.back())) || chance(conditions.loss)) return;
 
   const std::uint32_t header_size = packet.header.traits().header_size;
-  InFlight copy{std::vector<std::uint8_t>(header_size + size + wire::padding(size)),
-                *packet.envelope, size > packet.mtu ? packet.mtu : 0};
+  InFlight copy{std::vector<std::uint8_t>(header_size + size + wire::padding(size)), *packet.av,
+                size > packet.mtu ? packet.mtu : 0};
   wire::encode(packet.header, size, copy.bytes);
   packet.payload.copy_to(MutableBytes{copy.bytes}.subspan(header_size));
   const auto wait = conditions.bottleneck ? queue(slot_of(packet.header.destination), copy) : 0ns;
@@ -63,7 +63,7 @@ std::optional<Duration> Network::queue(Slot receiver, InFlight& packet) {
   constexpr double kOuterHeaders = 70;  // Ethernet with its gaps, IPv4, UDP and the ICRC.
   const auto& [bytes_per_second, marks_from, drops_from] = *conditions.bottleneck;
   if (backlog(receiver) >= drops_from) return ++overflows, std::nullopt;
-  std::uint8_t& traffic_class = packet.envelope.traffic_class;
+  std::uint8_t& traffic_class = packet.av.traffic_class;
   if (backlog(receiver) >= marks_from && (traffic_class & kEcnBits) != 0)
     traffic_class |= kCongestionMet;
 
@@ -77,17 +77,17 @@ std::optional<Duration> Network::queue(Slot receiver, InFlight& packet) {
 void Network::step() {
   while (!in_flight_.empty() && in_flight_.begin()->first <= now_) {
     const InFlight arrived = std::move(in_flight_.extract(in_flight_.begin()).mapped());
-    wire::Packet packet{.envelope = &arrived.envelope};
+    wire::Packet packet{.av = &arrived.av};
     if (!wire::parse(arrived.bytes, packet)) continue;
-    packet.train_mtu = arrived.train_mtu;
-    for (const auto& host : hosts_) host->dispatcher.handle_packet(now_, packet);
+    packet.gso_size = arrived.gso_size;
+    for (const auto& host : hosts_) host->scheduler.handle_packet(now_, packet);
   }
   for (const auto& host : hosts_) {
-    host->dispatcher.handle_timeouts(now_);
-    host->dispatcher.transmit(now_, Dispatcher::Acks::send);
-    std::ranges::move(host->notices.explanations(), std::back_inserter(host->explanations));
-    host->notices.explanations().clear();
-    host->notices.publish(now_);
+    host->scheduler.handle_timeouts(now_);
+    host->scheduler.transmit(now_, Scheduler::Acks::send);
+    std::ranges::move(host->notifier.explanations(), std::back_inserter(host->explanations));
+    host->notifier.explanations().clear();
+    host->notifier.publish(now_);
   }
 }
 
@@ -96,7 +96,7 @@ bool Network::run(Duration limit) {
   while (true) {
     step();
     Instant next = in_flight_.empty() ? kNever : in_flight_.begin()->first;
-    for (const auto& host : hosts_) next = std::min(next, host->dispatcher.next_deadline());
+    for (const auto& host : hosts_) next = std::min(next, host->scheduler.next_deadline());
     if (next == kNever) return true;
     now_ = std::clamp(next, now_ + 1ns, end + 1ns);
     if (now_ > end) return false;

@@ -3,9 +3,9 @@
 #include <functional>
 #include <random>
 
-#include "adapter/device/dispatcher.hpp"
+#include "adapter/device/scheduler.hpp"
 
-/// The real transport and dispatcher, in virtual time, over a link that misbehaves as a seed says.
+/// The real transport and scheduler, in virtual time, over a link that misbehaves as a seed says.
 namespace verbena::sim {
 
 using Random = std::mt19937_64;
@@ -47,21 +47,21 @@ struct Sighting {
 class Network;
 
 /// One process on one machine.
-class Host final : Router, Pager {
+class Host final : Router, CheckedAccess {
  public:
   Host(Network& network, Slot number);
 
   const Slot slot;
   Port port;
-  Notices notices;
-  Memory memory;
+  Notifier notifier;
+  Dma dma;
   Counters counters;
   std::vector<std::string> explanations;
 
  private:
   class SimulatedRoute;
 
-  Route& route(const Port& from, const Envelope& envelope, Qpn destination) override;
+  Route& route(const Port& from, const AddressVector& av, Qpn destination) override;
   bool read(const std::uint8_t* /*from*/, MutableBytes /*to*/) override { return false; }
   bool read_again(const std::uint8_t* from, MutableBytes to) override {
     std::memcpy(to.data(), from, to.size());
@@ -74,7 +74,7 @@ class Host final : Router, Pager {
   std::map<Slot, std::unique_ptr<Route>> routes_;
 
  public:
-  Dispatcher dispatcher;
+  Scheduler scheduler;
 };
 
 class Network {
@@ -104,8 +104,8 @@ class Network {
  private:
   struct InFlight {
     std::vector<std::uint8_t> bytes;
-    Envelope envelope;
-    std::uint32_t train_mtu;
+    AddressVector av;
+    std::uint32_t gso_size;
   };
 
   void step();

@@ -71,7 +71,7 @@ TEST(Iwarp, TheResponderWaitsToHearBeforeItSpeaks) {
 
 TEST(Iwarp, ASendCanInvalidateAWindow) {
   StreamPair net;
-  KeyTable& keys = net.b.host.memory.keys;
+  KeyTable& keys = net.b.host.dma.keys;
   const std::uint32_t window = keys.add_window(net.b.qp.domain, IBV_MW_TYPE_2);
   const ibv_sge open{net.b.sge({}).addr, 64, window};
   const Accessor writer{net.b.qp.domain, net.b.qp.number, IBV_ACCESS_REMOTE_WRITE};

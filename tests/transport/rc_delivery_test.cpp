@@ -20,7 +20,7 @@ TEST(RcDelivery, AMessageIsCutAtEveryPathMtu) {
 }
 
 TEST(RcDelivery, ATrainTakesThePsnsOfThePacketsThatItStandsFor) {
-  Pair net{{}, {.traits = {.train_bytes = 64 * KiB}}};
+  Pair net{{}, {.traits = {.max_gso_bytes = 64 * KiB}}};
   net.connect().a.post(IBV_WR_RDMA_WRITE, {0, 100 * KiB});
   ASSERT_TRUE(net.run(1s));
 
@@ -132,12 +132,12 @@ TEST(RcDelivery, TheMsnWraps) {
   Pair net;
   net.connect();
   wire::Packet empty_write{.header = {.opcode = 0x0A, .pkey = 0xFFFF},
-                           .envelope = &net.a.qp.attributes.path};
+                           .av = &net.a.qp.attributes.path};
   for (std::uint32_t i = 0; i < kMax24Bits + 3; ++i) {
     empty_write.header.psn = Psn{0x100 + i};
     net.b.qp.receiver()->handle_request(empty_write);
   }
-  net.b.host.dispatcher.review(net.b.qp);
+  net.b.host.scheduler.review(net.b.qp);
   ASSERT_TRUE(net.run(1s));
 
   std::array<std::uint8_t, wire::kMaxHeaderSize> bytes{};

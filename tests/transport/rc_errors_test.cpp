@@ -57,8 +57,8 @@ TEST(RcErrors, AMisalignedAtomicIsInvalid) {
 }
 
 TEST(RcErrors, DifferentPathMtusAreInvalidWithAndWithoutTrains) {
-  for (const std::uint32_t train_bytes : {0U, 64 * KiB}) {
-    Pair net{{}, {.traits = {.train_bytes = train_bytes}}};
+  for (const std::uint32_t max_gso_bytes : {0U, 64 * KiB}) {
+    Pair net{{}, {.traits = {.max_gso_bytes = max_gso_bytes}}};
     net.a.connect(net.b);
     net.b.connect(net.a, [](ibv_qp_attr& wanted) { wanted.path_mtu = IBV_MTU_4096; });
     net.a.post(IBV_WR_RDMA_WRITE, {0, 4 * KiB});
@@ -117,7 +117,7 @@ TEST(RcErrors, ARegionDeregisteredInMidWriteTakesNoMoreBytes) {
   Pair net{{}, {.traits = {.socket_bytes = 64 * KiB}}};
   net.connect().a.post(IBV_WR_RDMA_WRITE, {0, 128 * KiB});
   net.run(3 * net.conditions.delay);
-  net.b.host.memory.keys.remove(net.b.key);
+  net.b.host.dma.keys.remove(net.b.key);
   const auto at_deregistration = net.b.buffer;
   ASSERT_TRUE(net.run(1s));
   EXPECT_TRUE(same_bytes(net, {0, 1 * KiB}));
@@ -134,7 +134,7 @@ TEST(RcErrors, AResponseOfTheWrongKindIsABadResponse) {
                                          .pkey = 0xFFFF,
                                          .destination = net.a.qp.number,
                                          .psn = Psn{0x100}},
-                              .envelope = &net.b.qp.attributes.path});
+                              .av = &net.b.qp.attributes.path});
   net.run(1ms);
   EXPECT_EQ(net.a.statuses(), Statuses{IBV_WC_BAD_RESP_ERR});
 }
@@ -144,17 +144,17 @@ TEST(RcErrors, PacketsThatAreNotTheQueuePairsOwnAreCountedAndDropped) {
   net.connect();
   const wire::Header write{
       .opcode = 0x0A, .pkey = 0xFFFF, .destination = net.b.qp.number, .psn = Psn{0x100}};
-  const Envelope& path = net.a.qp.attributes.path;
-  Envelope from_stranger = path;
+  const AddressVector& path = net.a.qp.attributes.path;
+  AddressVector from_stranger = path;
   from_stranger.source = Gid::from_ipv4(0x0A09'0909);
   wire::Header other_partition = write;
   other_partition.pkey = 0x8001;
   wire::Header other_service = write;
   other_service.opcode = 0x2A;
 
-  net.carry(0, {.header = write, .envelope = &from_stranger});
-  net.carry(0, {.header = other_partition, .envelope = &path});
-  net.carry(0, {.header = other_service, .envelope = &path});
+  net.carry(0, {.header = write, .av = &from_stranger});
+  net.carry(0, {.header = other_partition, .av = &path});
+  net.carry(0, {.header = other_service, .av = &path});
   ASSERT_TRUE(net.run(1s));
   for (const Counter drop : {Counter::dropped_wrong_address, Counter::dropped_bad_pkey,
                              Counter::dropped_wrong_service}) {

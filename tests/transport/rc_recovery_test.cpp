@@ -149,9 +149,9 @@ TEST(RcRecovery, AStrayDuplicateOfAReadWhoseRegionHasGoneHarmsNobody) {
   Pair net;
   net.connect().a.post(IBV_WR_RDMA_READ, {0, 8});
   ASSERT_TRUE(net.run(1s));
-  net.b.host.memory.keys.remove(net.b.key);
+  net.b.host.dma.keys.remove(net.b.key);
   net.carry(net.a.host.slot,
-            {.header = net.sent_by(net.a)[0].header, .envelope = &net.a.qp.attributes.path});
+            {.header = net.sent_by(net.a)[0].header, .av = &net.a.qp.attributes.path});
   ASSERT_TRUE(net.run(1s));
   EXPECT_EQ(net.b.qp.counters[Counter::duplicate_requests], 1);
   EXPECT_EQ(net.a.qp.state(), IBV_QPS_RTS);

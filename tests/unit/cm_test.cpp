@@ -122,13 +122,13 @@ class Managers {
 
  private:
   void collect(End& from, End& to) {
-    std::bernoulli_distribution strikes{trouble};
+    std::bernoulli_distribution fired{trouble};
     for (const Message& message : std::exchange(from.agent.outbox.messages, {})) {
       ++sent[message.mad.kind()];
-      if (drops(message.mad.kind()) || strikes(random_)) continue;
-      for (int copies = strikes(random_) ? 2 : 1; copies > 0; --copies) {
+      if (drops(message.mad.kind()) || fired(random_)) continue;
+      for (int copies = fired(random_) ? 2 : 1; copies > 0; --copies) {
         in_flight_.emplace(
-            now + 1ms + (strikes(random_) ? 1ms * static_cast<int>(random_() % 200) : 0ms),
+            now + 1ms + (fired(random_) ? 1ms * static_cast<int>(random_() % 200) : 0ms),
             std::pair{&to, message});
       }
     }

@@ -43,8 +43,8 @@ std::vector<unsigned> struck(std::string_view rules, std::uint64_t seed,
   Injector injector{seed, parse_rules(rules).value()};
   std::vector<unsigned> numbers;
   for (unsigned nth = 0; const Subject& subject : subjects) {
-    injector.judge(Occasion::packet, subject,
-                   [&numbers, number = ++nth](const Rule&) { numbers.push_back(number); });
+    injector.evaluate(Trigger::packet, subject,
+                      [&numbers, number = ++nth](const Rule&) { numbers.push_back(number); });
   }
   return numbers;
 }
@@ -77,9 +77,9 @@ TEST(Injector, ASeedRepeatsItsChoiceAtTheChanceAsked) {
 }
 
 TEST(Tap, PacketsComeOutAsTheRulesSay) {
-  struct Order final : Outlet {
-    void deliver(Instant /*now*/, const Parcel& parcel) override {
-      psns.push_back(parcel.header.psn.value());
+  struct Order final : PacketSink {
+    void deliver(Instant /*now*/, const StoredPacket& stored) override {
+      psns.push_back(stored.header.psn.value());
     }
     std::vector<unsigned> psns;
   } order;
@@ -88,10 +88,10 @@ TEST(Tap, PacketsComeOutAsTheRulesSay) {
              .value()};
   Tap tap{nullptr};
   for (unsigned psn = 1; psn <= 6; ++psn) {
-    std::vector<const Rule*> strikes;
-    injector.judge(Occasion::packet, {.name = "send"},
-                   [&](const Rule& rule) { strikes.push_back(&rule); });
-    tap.pass({}, {.header = {.psn = Psn{psn}}}, strikes, order);
+    std::vector<const Rule*> fired;
+    injector.evaluate(Trigger::packet, {.name = "send"},
+                      [&](const Rule& rule) { fired.push_back(&rule); });
+    tap.pass({}, {.header = {.psn = Psn{psn}}}, fired, order);
   }
   EXPECT_EQ(order.psns, (std::vector{2U, 1U, 3U, 3U}));
   while (tap.next_deadline() != kNever) tap.release(tap.next_deadline());

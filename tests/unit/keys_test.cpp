@@ -28,7 +28,7 @@ TEST(KeyTable, AnIovaTranslatesUpToTheLastByteAndNoFurther) {
   EXPECT_EQ(reinterpret_cast<std::uintptr_t>(keys.translate({0x100F, 1, key}, {})->data), 0x500F);
   EXPECT_FALSE(keys.translate({0x100F, 2, key}, {}));
   EXPECT_FALSE(keys.translate({0x0FFF, 1, key}, {}));
-  EXPECT_FALSE(keys.translate({0x1000, 1, key}, {.domain = Domain{2}}));
+  EXPECT_FALSE(keys.translate({0x1000, 1, key}, {.domain = PdNumber{2}}));
   EXPECT_FALSE(keys.translate({0x1000, 1, key}, {.needs = IBV_ACCESS_LOCAL_WRITE}));
 }
 
@@ -79,7 +79,7 @@ TEST(KeyTable, AnUnmappingCastsDoubtOnJustTheRegionsThatItTouches) {
     }
     const std::uintptr_t start = random() % 50'000;
     const std::size_t length = some_length();
-    keys.distrust(start, length);
+    keys.mark_unmapped(start, length);
     for (const std::uint32_t key : live) {
       const Region& region = keys.region(key);
       const bool overlaps = region.start < start + length && start < region.start + region.length;

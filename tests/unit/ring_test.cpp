@@ -10,23 +10,22 @@
 namespace verbena {
 namespace {
 
-/// Packets whose size, bytes and envelope all follow from their number.
+/// Packets whose size, bytes and address vector all follow from their number.
 class RingTest : public testing::Test {
  protected:
-  RingTest() : source_(2 * Gather::kMaxSize) {
+  RingTest() : source_(2 * GatherList::kMaxSize) {
     std::ranges::generate(source_,
                           [random = std::mt19937{1}]() mutable { return random() & 0xFF; });
   }
 
   Bytes payload(std::uint32_t number) const {
-    constexpr std::array kSizes{0U, 8U, 232U, 233U, 4096U, 1U, 5000U, Gather::kMaxSize, 8U};
-    return Bytes{source_}.subspan(number % Gather::kMaxSize, kSizes[number % kSizes.size()]);
+    constexpr std::array kSizes{0U, 8U, 232U, 233U, 4096U, 1U, 5000U, GatherList::kMaxSize, 8U};
+    return Bytes{source_}.subspan(number % GatherList::kMaxSize, kSizes[number % kSizes.size()]);
   }
 
   void write(RingWriter& writer, std::uint32_t number) const {
-    const Envelope envelope{.flow_label = number / 5};
-    wire::OutPacket packet{
-        .header = {.opcode = 0x04, .psn = Psn{number}}, .envelope = &envelope, .mtu = 1024};
+    const AddressVector av{.flow_label = number / 5};
+    wire::OutPacket packet{.header = {.opcode = 0x04, .psn = Psn{number}}, .av = &av, .mtu = 1024};
     packet.payload.append(payload(number));
     writer.write(packet);
     writer.publish();
@@ -36,7 +35,7 @@ class RingTest : public testing::Test {
     wire::Packet packet;
     while (reader.peek(packet) == RingReader::Found::nothing) std::this_thread::yield();
     const bool is_right =
-        packet.header.psn == Psn{number} && packet.envelope->flow_label == number / 5 &&
+        packet.header.psn == Psn{number} && packet.av->flow_label == number / 5 &&
         packet.size() == payload(number).size() &&
         std::memcmp(packet.payload.data(), payload(number).data(), packet.size()) == 0;
     reader.pop();

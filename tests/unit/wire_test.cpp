@@ -166,15 +166,15 @@ TEST(Crc32, AgreesWithIsalAtEverySizeAndAlignment) {
 }
 
 TEST(DatagramPrefix, GivesBackItsAddressesInEitherVersionOfIp) {
-  for (const Envelope& sent : {Envelope{.source = Gid::from_ipv4(1),
-                              .destination = Gid::from_ipv4(2),
-                              .traffic_class = 8,
-                              .hop_limit = 3},
-                               Envelope{.source = Gid{{0x20, 1}},
-                               .destination = Gid{{0x20, 2}},
-                               .flow_label = 77,
-                               .traffic_class = 8,
-                               .hop_limit = 3}}) {
+  for (const AddressVector& sent : {AddressVector{.source = Gid::from_ipv4(1),
+                                   .destination = Gid::from_ipv4(2),
+                                   .traffic_class = 8,
+                                   .hop_limit = 3},
+                                    AddressVector{.source = Gid{{0x20, 1}},
+                                    .destination = Gid{{0x20, 2}},
+                                    .flow_label = 77,
+                                    .traffic_class = 8,
+                                    .hop_limit = 3}}) {
     EXPECT_EQ(parse_prefix(datagram_prefix(sent, 100)), sent);
   }
   EXPECT_EQ(parse_prefix(DatagramPrefix{}), std::nullopt);

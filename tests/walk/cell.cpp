@@ -2,8 +2,8 @@
 
 namespace verbena::sim {
 
-Cell::Cell(Host& host, std::uint32_t size, std::uint64_t seed, unsigned access, Domain domain)
-    : keys_{host.memory.keys},
+Cell::Cell(Host& host, std::uint32_t size, std::uint64_t seed, unsigned access, PdNumber domain)
+    : keys_{host.dma.keys},
       memory_(size + 2 * kGuard, kGuardByte),
       versions_{random_bytes(size, seed)} {
   std::ranges::copy(latest(), &memory_[kGuard]);

@@ -14,7 +14,7 @@ void expect(bool holds, fmt::format_string<Args...> otherwise, Args&&... argumen
 /// A request that fails may have been carried out in part, so each byte may be of any version.
 class Cell {
  public:
-  Cell(Host& host, std::uint32_t size, std::uint64_t seed, unsigned access, Domain domain);
+  Cell(Host& host, std::uint32_t size, std::uint64_t seed, unsigned access, PdNumber domain);
   Cell(const Cell&) = delete;
   Cell& operator=(const Cell&) = delete;
 

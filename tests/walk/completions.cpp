@@ -86,14 +86,14 @@ void Party::check_receive(const ibv_wc& completion) {
 
 void Party::resume() {
   if (!end || (end->qp.state() != IBV_QPS_SQD && end->qp.state() != IBV_QPS_SQE)) return;
-  host_.notices.publish(network_.now());
+  host_.notifier.publish(network_.now());
   poll();
   has_failed_ = false;
   require(end->move_to(IBV_QPS_RTS));
 }
 
 void Party::forget_work() {
-  host_.notices.publish(network_.now());
+  host_.notifier.publish(network_.now());
   poll();
   for (const Request& request : std::exchange(requests_, {})) {
     if (request.local != nullptr) request.local->overwrite();
@@ -128,7 +128,7 @@ void Party::check_ending() {
   if (!end) return;
   promises_.is_calm = false;
   require(end->move_to(IBV_QPS_ERR));
-  host_.notices.publish(network_.now());
+  host_.notifier.publish(network_.now());
   poll();
   for (const Request& request : requests_) {
     expect(!request.is_signaled, "request {} never completed", request.id);

@@ -28,7 +28,7 @@ LinkConditions pick_link(Random& random) {
           .reordering = share(),
           .delay = one_of<Duration>(random, {1us, 50us, 2ms}),
           .traits = {.is_wire = one_of(random, {false, true}),
-                     .train_bytes = one_of(random, {0U, 0U, 2 * KiB}),
+                     .max_gso_bytes = one_of(random, {0U, 0U, 2 * KiB}),
                      .socket_bytes = one_of(random, {0U, 16 * KiB, 512 * KiB})}};
 }
 

@@ -73,7 +73,7 @@ class Party {
   };
 
   // requests.cpp
-  Cell& new_cell(std::uint32_t size, unsigned access = kAllAccess, Domain domain = kDomain);
+  Cell& new_cell(std::uint32_t size, unsigned access = kAllAccess, PdNumber domain = kDomain);
   Cell& cell_for(std::uint32_t size, bool is_doomed, unsigned needs);
   std::vector<ibv_sge> in_pieces(const Cell& cell, std::uint32_t size, unsigned most);
   ibv_wr_opcode pick_opcode();

@@ -25,14 +25,14 @@ Party::Party(Network& network, Host& host, const Connection& connection, Promise
 
 void Party::join_group() {
   const Gid group = Gid::from_ipv4(239U << 24 | end->qp.number);
-  host_.dispatcher.groups[group].push_back(&end->qp);
-  peer_->way_to_group_.emplace().envelope = {.source = peer_->host_.port.gids[0].gid,
-                                             .destination = group};
+  host_.scheduler.groups[group].push_back(&end->qp);
+  peer_->way_to_group_.emplace().av = {.source = peer_->host_.port.gids[0].gid,
+                                       .destination = group};
 }
 
 // Memory
 
-Cell& Party::new_cell(std::uint32_t size, unsigned access, Domain domain) {
+Cell& Party::new_cell(std::uint32_t size, unsigned access, PdNumber domain) {
   return cells_.emplace_back(host_, size, random_(), access, domain);
 }
 
@@ -42,7 +42,7 @@ Cell& Party::cell_for(std::uint32_t size, bool is_doomed, unsigned needs) {
   const std::uint32_t flaw = between(random_, 0, needs != 0 ? 3 : 2);
   if (flaw == 0) return new_cell(size - 1);
   Cell& cell = new_cell(size, flaw == 3 ? kAllAccess & ~needs & ~kRemoteAccess : kAllAccess,
-                        flaw == 1 ? Domain{2} : kDomain);
+                        flaw == 1 ? PdNumber{2} : kDomain);
   if (flaw == 2) cell.deregister();
   cell.freeze();
   return cell;
@@ -129,7 +129,7 @@ void Party::post_request(bool is_doomed) {
 void Party::prepare_window(Request& request, ibv_send_wr& posted) {
   if (request.opcode == IBV_WR_BIND_MW) {
     Cell& cell = new_cell(std::max(pick_size(IBV_WR_SEND), 1U), kAllAccess | IBV_ACCESS_MW_BIND);
-    window_handle_.rkey = host_.memory.keys.add_window(kDomain, IBV_MW_TYPE_2);
+    window_handle_.rkey = host_.dma.keys.add_window(kDomain, IBV_MW_TYPE_2);
     region_handle_.lkey = cell.lkey;
     cell.rkey = ibv_inc_rkey(window_handle_.rkey);
     posted.bind_mw = {
@@ -166,7 +166,7 @@ std::vector<ibv_sge> Party::prepare_transfer(Request& request, ibv_send_wr& post
       request.remote = &peer_->cell_for(size, request.is_doomed && !is_doomed_here, needs);
     prepare_remote_access(request, posted, size);
     // Only the peer finds out, and it need not say so.
-    if (request.is_doomed && !is_doomed_here && !promises_.is_acknowledged && !traits.is_answered)
+    if (request.is_doomed && !is_doomed_here && !promises_.is_acknowledged && !traits.is_rd_atomic)
       request.is_doomed = promises_.is_calm = false;
   }
   if (traits.takes_receive) {
@@ -176,7 +176,7 @@ std::vector<ibv_sge> Party::prepare_transfer(Request& request, ibv_send_wr& post
     if (!promises_.waits_for_receives) peer_->post_receive(size);
   }
   return in_pieces(*request.local, size,
-                   std::min(traits.is_answered ? host_.port.model.read_sges : 3, 3U));
+                   std::min(traits.is_rd_atomic ? host_.port.model.read_sges : 3, 3U));
 }
 
 void Party::prepare_remote_access(Request& request, ibv_send_wr& posted, std::uint32_t size) {

@@ -6,8 +6,8 @@
 namespace verbena {
 namespace {
 
-LocalAddress source_of(const Port& port, const Envelope& envelope) {
-  return {envelope.source, port.interface_of(envelope.source)};
+LocalAddress source_of(const Port& port, const AddressVector& av) {
+  return {av.source, port.interface_of(av.source)};
 }
 
 /// On a loopback interface every member of a group is local, and shared memory reaches them all.
@@ -19,41 +19,42 @@ bool multicasts_on_wire(const Port& port) {
 
 struct Attachment::Parts {
   std::span<const Port> ports;
-  Notices& notices;
+  Notifier& notifier;
   control::Client daemon;
   Slot slot;
   LocalLink::Endpoint endpoint;
-  os::Mapped<control::Tally> tally;
-  os::Mapped<control::Board> board;
+  os::Mapped<control::SharedCounters> shared_counters;
+  os::Mapped<control::ControlPage> control_page;
   faults::Injector& injector;
   std::unique_ptr<faults::Recorder> recorder;
 };
 
 Result<std::unique_ptr<Attachment>> Attachment::create(const Settings& settings,
                                                        std::span<const Port> ports,
-                                                       Notices& notices,
+                                                       Notifier& notifier,
                                                        faults::Injector& injector) {
   VERBENA_TRY(endpoint, LocalLink::Endpoint::create());
-  VERBENA_TRY(tally_file, control::Tally::create());
-  VERBENA_TRY(tally, os::map<control::Tally>(tally_file.get()));
-  for (const Port& port : ports) tally->ports[port.index].device = {port.name};
-  VERBENA_TRY(board_file, os::make_sealed_memory("verbena-board", sizeof(control::Board)));
-  VERBENA_TRY(board, os::map<control::Board>(board_file.get()));
+  VERBENA_TRY(counters_file, control::SharedCounters::create());
+  VERBENA_TRY(shared_counters, os::map<control::SharedCounters>(counters_file.get()));
+  for (const Port& port : ports) shared_counters->ports[port.index].device = {port.name};
+  VERBENA_TRY(control_file, os::make_sealed_memory("verbena-board", sizeof(control::ControlPage)));
+  VERBENA_TRY(control_page, os::map<control::ControlPage>(control_file.get()));
 
   VERBENA_TRY(joined,
               control::Client::open(settings.fabric,
-                                    {.ask = control::Ask::join, .text = {settings.to_lines()}},
-                                    std::array{endpoint.file.get(), endpoint.doorbell.fd(),
-                                               board_file.get(), tally_file.get()}));
+                                    {.ask = control::Opcode::join, .text = {settings.to_lines()}},
+                                    std::array{endpoint.file.get(), endpoint.wakeup.fd(),
+                                               control_file.get(), counters_file.get()}));
   auto& [daemon, answer] = joined;
   std::unique_ptr<faults::Recorder> recorder;
   if (!settings.capture.empty()) {
     VERBENA_TRY(inlet, daemon.open_capture(settings.capture));
     recorder = std::make_unique<capture::Feed>(std::move(inlet));
   }
-  std::unique_ptr<Attachment> attachment{new Attachment{
-      {ports, notices, std::move(daemon), static_cast<Slot>(answer.reply.number),
-       std::move(endpoint), std::move(tally), std::move(board), injector, std::move(recorder)}}};
+  std::unique_ptr<Attachment> attachment{
+      new Attachment{{ports, notifier, std::move(daemon), static_cast<Slot>(answer.reply.number),
+                      std::move(endpoint), std::move(shared_counters), std::move(control_page),
+                      injector, std::move(recorder)}}};
 
   if (settings.link == LinkKind::iwarp) {
     VERBENA_TRY(epoll, os::make_epoll());
@@ -68,13 +69,13 @@ Result<std::unique_ptr<Attachment>> Attachment::create(const Settings& settings,
 
 Attachment::Attachment(Parts parts)
     : ports_{parts.ports},
-      notices_{parts.notices},
+      notifier_{parts.notifier},
       daemon_{std::move(parts.daemon)},
-      tally_{std::move(parts.tally)},
+      shared_counters_{std::move(parts.shared_counters)},
       local_{std::move(parts.endpoint), parts.slot, daemon_, *this},
-      dispatcher_{parts.slot, os::random_number(), *this},
-      reporter_{std::move(parts.board), parts.slot, daemon_, dispatcher_},
-      interceptor_{parts.injector, dispatcher_, arrivals_, std::move(parts.recorder)} {}
+      scheduler_{parts.slot, os::random_number(), *this},
+      reporter_{std::move(parts.control_page), parts.slot, daemon_, scheduler_},
+      fault_layer_{parts.injector, scheduler_, arrivals_, std::move(parts.recorder)} {}
 
 Result<> Attachment::open_port(const Port& port) {
   if (port.netdev.empty() || !wire_) return {};
@@ -83,7 +84,7 @@ Result<> Attachment::open_port(const Port& port) {
     if (entry.gid.is_zero() || wire_->receives_for(entry.gid)) continue;
     auto socket = daemon_.borrow_socket({entry.gid, entry.interface_index});
     VERBENA_CHECK(socket);
-    VERBENA_CHECK(wire_->add_inlet({std::move(*socket), entry.gid, entry.gid}));
+    VERBENA_CHECK(wire_->add_socket({std::move(*socket), entry.gid, entry.gid}));
   }
   return {};
 }
@@ -92,46 +93,46 @@ void Attachment::follow(const Port& before, const Port& port) {
   if (streams_ && port.is_up && !before.is_up) streams_->resume();
   if (!open_ports_[port.index]) return;
   for (const GidEntry& entry : before.gids) {
-    if (port.find_gid(entry.gid) == nullptr) wire_->remove_inlets(entry.gid);
+    if (port.find_gid(entry.gid) == nullptr) wire_->remove_sockets(entry.gid);
   }
   if (const auto opened = open_port(port); !opened)
-    notices_.explain("{} cannot receive on a new address: {}", port.name, opened.error().reason);
+    notifier_.explain("{} cannot receive on a new address: {}", port.name, opened.error().reason);
 }
 
 void Attachment::close_ports() {
   if (!wire_) return;
   for (const Port& port : ports_) {
-    for (const GidEntry& entry : port.gids) wire_->remove_inlets(entry.gid);
+    for (const GidEntry& entry : port.gids) wire_->remove_sockets(entry.gid);
   }
 }
 
 // Queue pairs
 
 Result<> Attachment::add(QueuePair& qp) {
-  qp.witness = &reporter_;
-  return dispatcher_.add(qp, counters(qp.port));
+  qp.peer_query = &reporter_;
+  return scheduler_.add(qp, counters(qp.port));
 }
 
 void Attachment::follow_rules() {
-  is_intercepting_ = interceptor_.is_needed();
-  dispatcher_.set_detour(is_intercepting_ ? &interceptor_ : nullptr);
+  is_intercepting_ = fault_layer_.is_needed();
+  scheduler_.set_filter(is_intercepting_ ? &fault_layer_ : nullptr);
 }
 
 void Attachment::transmit(QueuePair& qp, Instant now) {
   if (streams_) return streams_->review(qp);
-  dispatcher_.review(qp);
-  dispatcher_.transmit(now, Dispatcher::Acks::send);
+  scheduler_.review(qp);
+  scheduler_.transmit(now, Scheduler::Acks::send);
 }
 
 void Attachment::remove(QueuePair& qp) {
   if (streams_) streams_->remove(qp);
-  dispatcher_.remove(qp);
+  scheduler_.remove(qp);
 }
 
 // Routes
 
-Result<> check_reachable(const Port& port, const Envelope& envelope) {
-  const Gid& to = envelope.destination;
+Result<> check_reachable(const Port& port, const AddressVector& av) {
+  const Gid& to = av.destination;
   if (to.is_multicast() || port.is_local(to)) return {};
   if (port.netdev.empty()) {
     return refuse(ENETUNREACH,
@@ -139,28 +140,28 @@ Result<> check_reachable(const Port& port, const Envelope& envelope) {
                   "device to an interface with --netdev",
                   to_string(to));
   }
-  VERBENA_CHECK(os::find_route(envelope.source, to, source_of(port, envelope).interface));
+  VERBENA_CHECK(os::find_route(av.source, to, source_of(port, av).interface));
   return {};
 }
 
-Route& Attachment::route(const Port& port, const Envelope& envelope, Qpn destination) {
-  const Gid& to = envelope.destination;
+Route& Attachment::route(const Port& port, const AddressVector& av, Qpn destination) {
+  const Gid& to = av.destination;
   const Slot slot = slot_of(destination);
   if (!to.is_multicast()) {
     if (port.is_local(to) || !wire_) return local_.route_to(slot);
-    return wire_->route(source_of(port, envelope), to, slot);
+    return wire_->route(source_of(port, av), to, slot);
   }
-  Route* const beyond = multicasts_on_wire(port)
-                            ? &wire_->route(source_of(port, envelope),
-                                            ip_group_for(to, envelope.source.is_ipv4()), slot)
-                            : nullptr;
+  Route* const beyond =
+      multicasts_on_wire(port)
+          ? &wire_->route(source_of(port, av), ip_group_for(to, av.source.is_ipv4()), slot)
+          : nullptr;
   return port.wire_only ? *beyond : local_.route_to_group(to, beyond);
 }
 
 // Multicast
 
 Result<> Attachment::attach_to_group(QueuePair& qp, const Gid& group) {
-  auto& groups = dispatcher_.groups;
+  auto& groups = scheduler_.groups;
   if (!groups.contains(group)) {
     if (groups.size() == limits::kMulticastGroups) {
       return refuse(ENOMEM, "a process can be in {} groups; detach from some", groups.size());
@@ -180,12 +181,12 @@ Result<> Attachment::attach_to_group(QueuePair& qp, const Gid& group) {
 }
 
 Result<> Attachment::detach_from_group(QueuePair& qp, const Gid& group) {
-  const auto found = dispatcher_.groups.find(group);
-  if (found == dispatcher_.groups.end() || std::erase(found->second, &qp) == 0) {
+  const auto found = scheduler_.groups.find(group);
+  if (found == scheduler_.groups.end() || std::erase(found->second, &qp) == 0) {
     return refuse(EINVAL, "QP {:#x} is not attached to {}", qp.number, to_string(group));
   }
   if (found->second.empty()) {
-    dispatcher_.groups.erase(found);
+    scheduler_.groups.erase(found);
     leave_group(group);
   }
   return {};
@@ -200,7 +201,7 @@ Result<> Attachment::join_group(const Port& port, const Gid& group) {
       if (over_ipv4 != prefers_ipv4 && group.is_ipv4()) break;
       auto joined = open_group_socket(address, port.gids[0].interface_index)
                         .and_then([&](os::Descriptor socket) {
-                          return wire_->add_inlet({std::move(socket), address, group});
+                          return wire_->add_socket({std::move(socket), address, group});
                         });
       if (over_ipv4 == prefers_ipv4) VERBENA_CHECK(joined);
     }
@@ -209,13 +210,13 @@ Result<> Attachment::join_group(const Port& port, const Gid& group) {
 }
 
 void Attachment::leave_group(const Gid& group) {
-  if (wire_) wire_->remove_inlets(group);
+  if (wire_) wire_->remove_sockets(group);
   daemon_.withdraw(control::Client::group_name(group));
 }
 
 // Progress
 
-Progress Attachment::step(Instant now, bool is_spinning, Dispatcher::Acks acks) {
+Progress Attachment::step(Instant now, bool is_spinning, Scheduler::Acks acks) {
   now_ = now;
   progress_ = {};
   if (streams_) streams_->step(now, progress_);
@@ -225,29 +226,29 @@ Progress Attachment::step(Instant now, bool is_spinning, Dispatcher::Acks acks) 
     wire_->receive(!is_spinning);
     is_reading_wire_ = false;
   }
-  interceptor_.release(now);
-  dispatcher_.handle_timeouts(now);
-  if (dispatcher_.transmit(now, acks)) progress_.has_worked = true;
+  fault_layer_.release(now);
+  scheduler_.handle_timeouts(now);
+  if (scheduler_.transmit(now, acks)) progress_.has_worked = true;
   local_.finish_batch();
   return progress_;
 }
 
 void Attachment::on_packet(const wire::Packet& packet) {
   progress_.has_worked = true;
-  if (is_reading_wire_) ++counters_at(packet.envelope->destination)[Counter::wire_packets_received];
-  is_intercepting_ ? interceptor_.receive(now_, packet) : deliver(packet);
+  if (is_reading_wire_) ++counters_at(packet.av->destination)[Counter::wire_packets_received];
+  is_intercepting_ ? fault_layer_.receive(now_, packet) : deliver(packet);
 }
 
 void Attachment::deliver(const wire::Packet& packet) {
   if (packet.header.traits().is_one_sided()) progress_.served_one_sided = true;
-  if (!dispatcher_.handle_packet(now_, packet)) {
-    on_drop(packet.envelope->destination, Counter::dropped_unknown_qp, {});
+  if (!scheduler_.handle_packet(now_, packet)) {
+    on_drop(packet.av->destination, Counter::dropped_unknown_qp, {});
   }
 }
 
 void Attachment::on_drop(const Gid& address, Counter reason, std::string_view explanation) {
   ++counters_at(address)[reason];
-  if (!explanation.empty()) notices_.explain("{}", explanation);
+  if (!explanation.empty()) notifier_.explain("{}", explanation);
 }
 
 /// The counters of the port that has an address, or else of the first.

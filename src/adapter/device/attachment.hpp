@@ -1,13 +1,13 @@
 #pragma once
 
-#include "adapter/device/dispatcher.hpp"
-#include "adapter/device/interceptor.hpp"
-#include "adapter/device/reporter.hpp"
+#include "adapter/device/fault_layer.hpp"
+#include "adapter/device/peer_query.hpp"
+#include "adapter/device/scheduler.hpp"
 #include "adapter/device/streams.hpp"
 #include "adapter/link/local_link.hpp"
 #include "adapter/link/udp_link.hpp"
 #include "fabric/control/client.hpp"
-#include "fabric/control/tally.hpp"
+#include "fabric/control/shared_counters.hpp"
 
 namespace verbena {
 
@@ -16,14 +16,14 @@ namespace verbena {
 class Attachment final : Router, LinkListener {
  public:
   static Result<std::unique_ptr<Attachment>> create(const Settings& settings,
-                                                    std::span<const Port> ports, Notices& notices,
+                                                    std::span<const Port> ports, Notifier& notifier,
                                                     faults::Injector& injector);
 
-  Dispatcher& dispatcher() { return dispatcher_; }
+  Scheduler& scheduler() { return scheduler_; }
   control::Client& daemon() { return daemon_; }
   Reporter& reporter() { return reporter_; }
   LocalLink& local_link() { return local_; }
-  Counters& counters(const Port& port) { return tally_->ports[port.index].counters; }
+  Counters& counters(const Port& port) { return shared_counters_->ports[port.index].counters; }
   /// Readable when something has come over the wire; -1 if there is no wire.
   int wire_fd() const { return streams_ ? streams_->fd() : wire_ ? wire_->fd() : -1; }
   /// Null unless the devices are iWARP.
@@ -43,16 +43,16 @@ class Attachment final : Router, LinkListener {
   /// Call when the fault rules have changed.
   void follow_rules();
   /// Whether a fault rule is keeping a packet for later.
-  bool holds_packets() const { return interceptor_.next_deadline() != kNever; }
+  bool holds_packets() const { return fault_layer_.next_deadline() != kNever; }
 
   Result<> attach_to_group(QueuePair& qp, const Gid& group);
   Result<> detach_from_group(QueuePair& qp, const Gid& group);
 
   /// Receives a batch, runs the timers and sends a batch. `is_spinning`: the next call comes soon.
-  Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
+  Progress step(Instant now, bool is_spinning, Scheduler::Acks acks);
   Instant next_deadline() const {
     return streams_ ? streams_->next_deadline()
-                    : std::min(dispatcher_.next_deadline(), interceptor_.next_deadline());
+                    : std::min(scheduler_.next_deadline(), fault_layer_.next_deadline());
   }
 
  private:
@@ -72,7 +72,7 @@ class Attachment final : Router, LinkListener {
     Attachment& attachment_;
   };
 
-  Route& route(const Port& port, const Envelope& envelope, Qpn destination) override;
+  Route& route(const Port& port, const AddressVector& av, Qpn destination) override;
   void on_packet(const wire::Packet& packet) override;
   void on_drop(const Gid& address, Counter reason, std::string_view explanation) override;
   void deliver(const wire::Packet& packet);
@@ -81,17 +81,17 @@ class Attachment final : Router, LinkListener {
   void leave_group(const Gid& group);
 
   std::span<const Port> ports_;
-  Notices& notices_;
+  Notifier& notifier_;
   control::Client daemon_;
-  os::Mapped<control::Tally> tally_;
+  os::Mapped<control::SharedCounters> shared_counters_;
   LocalLink local_;
   std::unique_ptr<UdpLink> wire_;
   std::unique_ptr<Streams> streams_;
   std::bitset<limits::kDevices> open_ports_;
-  Dispatcher dispatcher_;
+  Scheduler scheduler_;
   Reporter reporter_;
   Arrivals arrivals_{*this};
-  Interceptor interceptor_;
+  FaultLayer fault_layer_;
   bool is_intercepting_ = false;
 
   // Of the step under way.
@@ -100,7 +100,7 @@ class Attachment final : Router, LinkListener {
   bool is_reading_wire_ = false;
 };
 
-/// Fails if packets with this envelope would have no way to go.
-Result<> check_reachable(const Port& port, const Envelope& envelope);
+/// Fails if packets with this address vector would have no way to go.
+Result<> check_reachable(const Port& port, const AddressVector& av);
 
 }  // namespace verbena

@@ -10,7 +10,7 @@
 namespace verbena {
 namespace {
 
-using Acks = Dispatcher::Acks;
+using Acks = Scheduler::Acks;
 
 /// A program that has polled in vain for this long may be holding up the process it waits for.
 constexpr Duration kPatienceBeforeYield = 20us;
@@ -24,7 +24,7 @@ constexpr std::uint32_t kLongestBurst = 32;
 constexpr Duration kPatienceAtExit = 100ms;
 constexpr Duration kPatienceForLock = 500ms;
 
-class KernelPager final : public Pager {
+class KernelAccess final : public CheckedAccess {
   bool read(const std::uint8_t* from, MutableBytes to) override { return os::try_read(from, to); }
   bool read_again(const std::uint8_t* from, MutableBytes to) override {
     return os::read_if_mapped(from, to);
@@ -33,9 +33,9 @@ class KernelPager final : public Pager {
   bool is_writable(std::uint64_t* word) override { return os::is_writable(word); }
 };
 
-Pager& kernel_pager() {
-  static auto* const pager = new KernelPager;  // The service thread may outlive static objects.
-  return *pager;
+CheckedAccess& kernel_access() {
+  static auto* const checked = new KernelAccess;  // The progress thread may outlive static objects.
+  return *checked;
 }
 
 }  // namespace
@@ -43,9 +43,9 @@ Pager& kernel_pager() {
 Engine::Engine(Settings settings, std::vector<Port> ports)
     : settings_{std::move(settings)},
       ports_{std::move(ports)},
-      memory_{os::random_number(), kernel_pager()},
+      memory_{os::random_number(), kernel_access()},
       injector_{settings_.seed, settings_.faults},
-      has_call_rules_{injector_.has(faults::Occasion::call)} {
+      has_call_rules_{injector_.has(faults::Trigger::call)} {
   if (settings_.strict)
     sanitizer_ = std::make_unique<Sanitizer>(memory_, [this](Counter counter) { count(counter); });
 }
@@ -55,7 +55,7 @@ void Engine::count(Counter counter, std::uint64_t amount) {
 }
 
 Engine::Hold::~Hold() {
-  if (engine_.notices_.has_news()) engine_.publish(os::now());
+  if (engine_.notifier_.has_pending()) engine_.publish(os::now());
   if (engine_.attachment() != nullptr) engine_.service_->take_over();
   engine_.lock_.unlock();
 }
@@ -99,7 +99,7 @@ Result<> Engine::attach(const Port& port) {
     if (attachment() != nullptr) return attachment_->open_port(port);
   }
   detach();
-  auto created = Attachment::create(settings_, ports_, notices_, injector_);
+  auto created = Attachment::create(settings_, ports_, notifier_, injector_);
   VERBENA_CHECK(created);
   const Hold hold{*this};
   follow_ports(**created);
@@ -156,7 +156,7 @@ void Engine::before_unmap(const void* start, std::size_t length) {
   // An allocator may unmap for the lock's holder, or while that waits for the allocator.
   if (!lock_.lock_within(kPatienceForLock)) return;
   const auto address = reinterpret_cast<std::uintptr_t>(start);
-  memory_.keys.distrust(address, length);
+  memory_.keys.mark_unmapped(address, length);
   if (sanitizer_) sanitizer_->on_unmap(address, length);
   lock_.unlock();
 }
@@ -165,7 +165,7 @@ void Engine::finish() {
   // exit() may have been called from a signal handler, on a thread that holds the lock.
   if (!lock_.lock_within(kPatienceForLock)) return;
   send_owed_responses();
-  if (attachment() != nullptr) linger(attachment_->dispatcher().queue_pairs());
+  if (attachment() != nullptr) linger(attachment_->scheduler().queue_pairs());
   flush_capture();
   lock_.unlock();
 }
@@ -189,7 +189,7 @@ void Engine::remove(QueuePair& qp) {
 }
 
 Result<> Engine::check_live(const QueuePair& qp) {
-  if (attachment() != nullptr && attachment_->dispatcher().has(qp)) [[likely]]
+  if (attachment() != nullptr && attachment_->scheduler().has(qp)) [[likely]]
     return {};
   return refuse(EIO,
                 "it belongs to the parent of this forked process, or to a device that has "
@@ -208,12 +208,12 @@ Result<> Engine::modify(QueuePair& qp, const ibv_qp_attr& change, unsigned mask)
   return {};
 }
 
-Result<> Engine::handle(const control::StreamNews& news, os::Descriptor socket) {
+Result<> Engine::handle(const control::StreamEvent& news, os::Descriptor socket) {
   const Hold hold{*this};
   Streams* const streams = attachment() != nullptr ? attachment_->streams() : nullptr;
   QueuePair* const qp =
-      streams != nullptr ? attachment_->dispatcher().queue_pair(news.qpn) : nullptr;
-  if (news.kind == control::StreamNews::Kind::ended) {
+      streams != nullptr ? attachment_->scheduler().queue_pair(news.qpn) : nullptr;
+  if (news.kind == control::StreamEvent::Kind::ended) {
     if (qp != nullptr) streams->finish(*qp);
     return {};
   }
@@ -248,7 +248,7 @@ void Engine::catch_up() {
 }
 
 void Engine::transmit(QueuePair& qp) {
-  if (attachment() == nullptr || !attachment_->dispatcher().has(qp)) [[unlikely]]
+  if (attachment() == nullptr || !attachment_->scheduler().has(qp)) [[unlikely]]
     return qp.settle();
   ++posts_;
   posts_held_ = 0;
@@ -256,13 +256,13 @@ void Engine::transmit(QueuePair& qp) {
 }
 
 void Engine::transmit_soon(QueuePair& qp) {
-  // Only a napping service thread is sure to send a burst that the program strands.
+  // Only a napping progress thread is sure to send a burst that the program strands.
   const bool may_wait = qp.sends.tail() - qp.sends.head() > kDeepQueue &&
                         qp.sends[qp.sends.tail() - 1].length <= kSmallRequest &&
                         qp.state() == IBV_QPS_RTS && qp.sender() != nullptr &&
                         service_->is_napping();
   if (!may_wait || ++posts_held_ == kLongestBurst) return transmit(qp);
-  attachment_->dispatcher().review(qp);
+  attachment_->scheduler().review(qp);
 }
 
 void Engine::arm(CompletionQueue& queue, bool solicited_only) {
@@ -279,7 +279,7 @@ void Engine::poll() {
   bool is_in_vain = true;
   if (const std::unique_lock lock{lock_, std::try_to_lock}; lock && attachment() != nullptr) {
     const Instant now = os::now();
-    // Only a napping service thread is sure to send an acknowledgement that the program strands.
+    // Only a napping progress thread is sure to send an acknowledgement that the program strands.
     const bool is_busy = service_->is_napping();
     is_polling_.store(true, std::memory_order_relaxed);
     if (step(now, is_busy, is_busy ? Acks::may_wait_once : Acks::send).has_worked)
@@ -294,26 +294,26 @@ void Engine::poll() {
 Progress Engine::step(Instant now, bool is_spinning, Acks acks) {
   posts_held_ = 0;
   const Progress progress = attachment_->step(now, is_spinning, acks);
-  if (notices_.has_news() || notices_.next_deadline() <= now) publish(now);
+  if (notifier_.has_pending() || notifier_.next_deadline() <= now) publish(now);
   return progress;
 }
 
 void Engine::publish(Instant now) {
-  for (const std::string& line : notices_.explanations()) explain(line);
-  notices_.explanations().clear();
-  notices_.publish(now);
+  for (const std::string& line : notifier_.explanations()) explain(line);
+  notifier_.explanations().clear();
+  notifier_.publish(now);
 }
 
 void Engine::send_owed_responses() {
   const Instant deadline = os::now() + kPatienceAtExit;
-  while (attachment() != nullptr && attachment_->dispatcher().owes_responses() &&
+  while (attachment() != nullptr && attachment_->scheduler().owes_responses() &&
          os::now() < deadline) {
-    if (!attachment_->dispatcher().transmit(os::now(), Acks::send)) sched_yield();
+    if (!attachment_->scheduler().transmit(os::now(), Acks::send)) sched_yield();
   }
 }
 
 Instant Engine::next_deadline() const {
-  return std::min(attachment_->next_deadline(), notices_.next_deadline());
+  return std::min(attachment_->next_deadline(), notifier_.next_deadline());
 }
 
 }  // namespace verbena

@@ -4,13 +4,13 @@
 
 #include "adapter/device/attachment.hpp"
 #include "adapter/device/engine_lock.hpp"
-#include "adapter/device/service_thread.hpp"
+#include "adapter/device/progress_thread.hpp"
 #include "lab/strict/sanitizer.hpp"
 
 namespace verbena {
 
 /// The adapter inside one process. One lock guards all of it: the program's threads do its work
-/// when they post and poll, and the service thread does the rest.
+/// when they post and poll, and the progress thread does the rest.
 class Engine {
  public:
   /// Holds the lock, and tells the program what has happened before it lets go.
@@ -54,7 +54,7 @@ class Engine {
   void finish();
 
   /// Acts on what the connection manager says of an iWARP queue pair's connection.
-  Result<> handle(const control::StreamNews& news, os::Descriptor socket);
+  Result<> handle(const control::StreamEvent& news, os::Descriptor socket);
 
   // The three parts of pthread_atfork. The child lets go of all that it shares with its parent.
   void before_fork();
@@ -63,8 +63,8 @@ class Engine {
 
   // With the lock, apart from taking these two references.
 
-  Memory& memory() { return memory_; }
-  Notices& notices() { return notices_; }
+  Dma& memory() { return memory_; }
+  Notifier& notifier() { return notifier_; }
   /// Null if the process is not on the fabric.
   Attachment* attachment() { return is_lost_ ? nullptr : attachment_.get(); }
   Result<Attachment*> live_attachment();
@@ -78,7 +78,7 @@ class Engine {
   void note_posted(QueuePair& qp, std::uint64_t first) {
     if (sanitizer_) [[unlikely]]
       sanitizer_->on_post(qp, first);
-    if (injector_.has(faults::Occasion::post)) [[unlikely]]
+    if (injector_.has(faults::Trigger::post)) [[unlikely]]
       judge_posts(qp, first);
   }
   /// Counts on the first port, for what belongs to none.
@@ -92,12 +92,12 @@ class Engine {
   void arm(CompletionQueue& queue, bool solicited_only);
 
  private:
-  friend class ServiceThread;
+  friend class ProgressThread;
 
   Result<> attach(const Port& port);
   void detach();
   void flush_capture();
-  Progress step(Instant now, bool is_spinning, Dispatcher::Acks acks);
+  Progress step(Instant now, bool is_spinning, Scheduler::Acks acks);
   void publish(Instant now);
   void prepare_for(ibv_qp_state next, QueuePair& qp);
   void send_owed_responses();
@@ -105,8 +105,8 @@ class Engine {
 
   // upheavals.cpp: what the daemon's news and fault rules do to a running process.
   void lose_fabric();
-  /// From the service thread, without the lock.
-  void run_errands(control::Board& board);
+  /// From the progress thread, without the lock.
+  void serve_control_requests(control::ControlPage& control_page);
   void follow_ports(Attachment& attachment);
   faults::Rules follow_rules(Attachment& attachment);
   Result<> judge_call(std::string_view verb);
@@ -124,14 +124,14 @@ class Engine {
 
   std::mutex lifecycle_;  ///< Taken before `lock_`, to attach and detach.
   EngineLock lock_;
-  Memory memory_;
-  Notices notices_;
+  Dma memory_;
+  Notifier notifier_;
   faults::Injector injector_;
   std::atomic<bool> has_call_rules_;
   std::unique_ptr<Sanitizer> sanitizer_;
   std::map<EventTarget*, const Port*> open_devices_;
   std::unique_ptr<Attachment> attachment_;
-  std::optional<ServiceThread> service_;
+  std::optional<ProgressThread> service_;
   bool is_lost_ = false;
 
   std::atomic<std::uint32_t> polls_ = 0;  ///< Roughly: pollers race to count.

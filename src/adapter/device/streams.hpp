@@ -9,7 +9,7 @@
 
 namespace verbena {
 
-/// The iWARP connections of one process: what the Dispatcher is to RoCE.
+/// The iWARP connections of one process: what the Scheduler is to RoCE.
 /// The engine's lock guards it.
 class Streams {
  public:

@@ -20,8 +20,8 @@ class Route {
  public:
   struct Traits {
     bool is_wire = false;
-    std::uint32_t train_bytes = 0;   ///< The longest train of packets it takes; 0 if none.
-    std::uint64_t socket_bytes = 0;  ///< The buffer at the other end; 0 if has_room() guards it.
+    std::uint32_t max_gso_bytes = 0;  ///< The longest GSO packet of packets it takes; 0 if none.
+    std::uint64_t socket_bytes = 0;   ///< The buffer at the other end; 0 if has_room() guards it.
     Duration min_timeout{};
   };
 

@@ -40,7 +40,7 @@ class GroupRoute final : public Route {
       if (member.full_since == kNever) {
         member.route->send(packet);
       } else {
-        origin_.listener.on_drop(packet.envelope->source, Counter::dropped_ring_full, {});
+        origin_.listener.on_drop(packet.av->source, Counter::dropped_ring_full, {});
       }
     }
   }
@@ -83,9 +83,9 @@ Result<LocalLink::Endpoint> LocalLink::Endpoint::create() {
   VERBENA_CHECK(file);
   auto mailbox = os::map<Mailbox>(file->get());
   VERBENA_CHECK(mailbox);
-  auto doorbell = os::Doorbell::create();
-  VERBENA_CHECK(doorbell);
-  return Endpoint{std::move(*file), std::move(*mailbox), std::move(*doorbell)};
+  auto wakeup = os::Wakeup::create();
+  VERBENA_CHECK(wakeup);
+  return Endpoint{std::move(*file), std::move(*mailbox), std::move(*wakeup)};
 }
 
 LocalLink::LocalLink(Endpoint endpoint, Slot slot, Directory& directory, LinkListener& listener)
@@ -130,7 +130,7 @@ void LocalLink::for_each_active(Visit visit) {
 
 void LocalLink::receive() {
   for_each_active([this](Slot slot, Inbound& inbound) {
-    if (inbound.reader.has_news()) receive_from(slot, inbound);
+    if (inbound.reader.has_pending()) receive_from(slot, inbound);
   });
   if (++rounds_ % kRoundsBetweenSweeps == 0) sweep();
 }
@@ -173,22 +173,22 @@ void LocalLink::sweep() {
     if (std::exchange(inbound.was_used, false)) return;
     endpoint_.mailbox->active_rings.erase(slot);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (inbound.reader.has_news()) endpoint_.mailbox->active_rings.insert(slot);
+    if (inbound.reader.has_pending()) endpoint_.mailbox->active_rings.insert(slot);
   });
 }
 
 /// After a change that writers look for once they have written.
-bool LocalLink::has_news() {
+bool LocalLink::has_pending() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   bool found = false;
   for_each_active(
-      [&](Slot, const Inbound& inbound) { found = found || inbound.reader.has_news(); });
+      [&](Slot, const Inbound& inbound) { found = found || inbound.reader.has_pending(); });
   return found;
 }
 
 bool LocalLink::prepare_to_sleep() {
   endpoint_.mailbox->is_asleep = 1;
-  if (!has_news()) return true;
+  if (!has_pending()) return true;
   wake_up();
   return false;
 }
@@ -196,7 +196,7 @@ bool LocalLink::prepare_to_sleep() {
 bool LocalLink::want_acks(bool wants) {
   if ((endpoint_.mailbox->wants_acks != 0) == wants) return true;
   endpoint_.mailbox->wants_acks = wants ? 1 : 0;
-  return !wants || !has_news();
+  return !wants || !has_pending();
 }
 
 }  // namespace verbena

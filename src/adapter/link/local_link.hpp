@@ -17,7 +17,7 @@ class LocalLink {
 
     os::Descriptor file;
     os::Mapped<Mailbox> mailbox;
-    os::Doorbell doorbell;
+    os::Wakeup wakeup;
   };
 
   LocalLink(Endpoint endpoint, Slot slot, Directory& directory, LinkListener& listener);
@@ -31,14 +31,14 @@ class LocalLink {
   /// Tells writers that what was received has been answered.
   void finish_batch();
 
-  /// Asks writers to ring the doorbell. False if there is something to receive first.
+  /// Asks writers to ring the wake-up. False if there is something to receive first.
   bool prepare_to_sleep();
   /// Says whether acknowledgements are to ring it too. False if one may just have failed to.
   bool want_acks(bool wants);
   /// From the sleeping thread, without the lock.
   void wake_up() const { endpoint_.mailbox->is_asleep.store(0, std::memory_order_relaxed); }
 
-  const os::Doorbell& doorbell() const { return endpoint_.doorbell; }
+  const os::Wakeup& wakeup() const { return endpoint_.wakeup; }
 
  private:
   struct Inbound {
@@ -52,7 +52,7 @@ class LocalLink {
   Inbound* open_inbound(Slot slot);
   void receive_from(Slot slot, Inbound& inbound);
   void sweep();
-  bool has_news();
+  bool has_pending();
 
   Endpoint endpoint_;
   LocalOrigin origin_;

@@ -14,7 +14,7 @@ bool is_plain_ack(const wire::Header& header) {
 }  // namespace
 
 Route::Traits LocalRoute::traits() const {
-  return {.train_bytes = Gather::kMaxSize, .min_timeout = 4ms};
+  return {.max_gso_bytes = GatherList::kMaxSize, .min_timeout = 4ms};
 }
 
 Result<> LocalRoute::connect() {
@@ -26,8 +26,8 @@ Result<> LocalRoute::connect() {
   auto ring = os::map<Ring>(access->file.get(), Mailbox::ring_offset(origin_.slot));
   VERBENA_CHECK(ring);
   const RingWriter writer{**ring};
-  peer_ = std::make_unique<Peer>(Peer{std::move(*mailbox), std::move(*ring),
-                                      os::Doorbell{std::move(access->doorbell)}, writer});
+  peer_ = std::make_unique<Peer>(
+      Peer{std::move(*mailbox), std::move(*ring), os::Wakeup{std::move(access->wakeup)}, writer});
   has_unannounced_ = has_urgent_ = true;
   return {};
 }
@@ -53,10 +53,9 @@ bool LocalRoute::has_room(Need need) {
 }
 
 void LocalRoute::send(const wire::OutPacket& packet) {
-  if (!peer_)
-    return origin_.listener.on_drop(packet.envelope->source, Counter::dropped_no_peer, {});
+  if (!peer_) return origin_.listener.on_drop(packet.av->source, Counter::dropped_no_peer, {});
   if (is_overflowing_) [[unlikely]] {
-    origin_.listener.on_drop(packet.envelope->source, Counter::dropped_ring_full, {});
+    origin_.listener.on_drop(packet.av->source, Counter::dropped_ring_full, {});
   } else {
     peer_->writer.write(packet);
   }
@@ -78,7 +77,7 @@ void LocalRoute::flush() {
 
 void LocalRoute::wake() const {
   if (peer_ && peer_->mailbox->is_asleep != 0 && peer_->mailbox->is_asleep.exchange(0) != 0) {
-    peer_->doorbell.ring();
+    peer_->wakeup.signal();
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "adapter/link/link.hpp"
 #include "adapter/link/mailbox.hpp"
-#include "os/doorbell.hpp"
+#include "os/wakeup.hpp"
 
 namespace verbena {
 
@@ -35,7 +35,7 @@ class LocalRoute final : public Route {
   struct Peer {
     os::Mapped<Mailbox> mailbox;
     os::Mapped<Ring> ring;
-    os::Doorbell doorbell;
+    os::Wakeup wakeup;
     RingWriter writer;
   };
 

@@ -38,7 +38,7 @@ struct Mailbox {
   /// Those that the owner must look at. It leaves busy ones in, so that their writers need only
   /// read this line.
   RingSet active_rings;
-  std::atomic<std::uint32_t> is_asleep;   ///< Whoever clears this rings the owner's doorbell.
+  std::atomic<std::uint32_t> is_asleep;   ///< Whoever clears this rings the owner's wake-up.
   std::atomic<std::uint32_t> wants_acks;  ///< Otherwise a plain ACK is not worth waking it for.
 
   /// Those that the owner has had no memory to map, so that their writers do not wait.
@@ -52,7 +52,7 @@ struct Mailbox {
 /// What it takes to write to a process.
 struct MailboxAccess {
   os::Descriptor file;
-  os::Descriptor doorbell;
+  os::Descriptor wakeup;
 };
 
 /// Who else is on the fabric.

@@ -7,7 +7,7 @@ namespace {
 
 using Cell = Ring::Cell;
 
-constexpr std::uint32_t kCellsForPacket = 2;  // Its envelope may need one too.
+constexpr std::uint32_t kCellsForPacket = 2;  // Its address vector may need one too.
 constexpr std::uint32_t kCellsKeptForSmall = 16;
 /// A line takes about as long to come from another core as this many small packets take to handle.
 constexpr std::uint32_t kCellsFetchedAhead = 6;
@@ -34,7 +34,7 @@ bool RingWriter::fits(bool is_small) const {
   if (used > Ring::kCells - kCellsForPacket - (is_small ? 0 : kCellsKeptForSmall)) return false;
   if (is_small || used == 0) return true;
   const std::uint32_t bulk_used = bulk_written_ - bulk_written_before_[consumed_ % Ring::kCells];
-  return bulk_used <= Ring::kBulkBytes - Gather::kMaxSize;
+  return bulk_used <= Ring::kBulkBytes - GatherList::kMaxSize;
 }
 
 bool RingWriter::has_room(bool is_small) {
@@ -58,11 +58,11 @@ void RingWriter::publish() {
 }
 
 void RingWriter::write(const wire::OutPacket& packet) {
-  if (envelope_ != *packet.envelope) [[unlikely]] {
-    envelope_ = *packet.envelope;
+  if (av_ != *packet.av) [[unlikely]] {
+    av_ = *packet.av;
     Cell& cell = take_cell();
-    cell.label = {.kind = Cell::Kind::envelope};
-    std::memcpy(cell.bytes.data(), packet.envelope, sizeof(Envelope));
+    cell.label = {.kind = Cell::Kind::av};
+    std::memcpy(cell.bytes.data(), packet.av, sizeof(AddressVector));
   }
 
   Cell& cell = take_cell();
@@ -87,19 +87,19 @@ bool RingWriter::is_answered(std::uint32_t mark) const {
 }
 
 RingReader::Found RingReader::peek(wire::Packet& packet) {
-  for (unsigned envelopes = 0; has_news(); ++envelopes) {
+  for (unsigned avs = 0; has_pending(); ++avs) {
     const Cell& cell = ring_.cells[consumed_ % Ring::kCells];
     const Cell::Label label = cell.label;
     std::atomic_signal_fence(std::memory_order_acq_rel);  // The compiler must not read it again.
-    if (label.kind == Cell::Kind::envelope && envelopes == 0) {
-      std::memcpy(&envelope_, cell.bytes.data(), sizeof envelope_);
+    if (label.kind == Cell::Kind::av && avs == 0) {
+      std::memcpy(&av_, cell.bytes.data(), sizeof av_);
       pop();
       continue;
     }
 
     const std::uint32_t size = label.payload_size;
     const std::uint32_t bulk_offset = label.bulk_line * Ring::kLine;
-    if (label.kind != Cell::Kind::packet || size > Gather::kMaxSize ||
+    if (label.kind != Cell::Kind::packet || size > GatherList::kMaxSize ||
         bulk_offset >= Ring::kBulkBytes || label.mtu_log2 < kMinMtuLog2 ||
         label.mtu_log2 > kMaxMtuLog2 || !wire::parse_header(cell.bytes, packet.header) ||
         (size > 0 && !packet.header.traits().has_payload())) {
@@ -109,8 +109,8 @@ RingReader::Found RingReader::peek(wire::Packet& packet) {
     const std::uint32_t mtu = 1U << label.mtu_log2;
     packet.payload = fits_in_cell(header_size, size) ? Bytes{cell.bytes}.subspan(header_size, size)
                                                      : Bytes{ring_.bulk}.subspan(bulk_offset, size);
-    packet.envelope = &envelope_;
-    packet.train_mtu = size > mtu ? mtu : 0;
+    packet.av = &av_;
+    packet.gso_size = size > mtu ? mtu : 0;
     return Found::packet;
   }
   return Found::nothing;

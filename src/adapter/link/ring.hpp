@@ -18,8 +18,8 @@ struct Ring {
   static constexpr std::uint32_t kLine = 64;
 
   struct alignas(kLine) Cell {
-    /// A packet's envelope is sent, in a cell of its own, only when it differs from the last.
-    enum class Kind : std::uint8_t { packet, envelope, corrupt };
+    /// A packet's address vector is sent, in a cell of its own, only when it differs from the last.
+    enum class Kind : std::uint8_t { packet, av, corrupt };
     struct Label {
       Kind kind;
       std::uint8_t mtu_log2;
@@ -40,7 +40,7 @@ struct Ring {
 
   alignas(2 * kLine) std::array<Cell, kCells> cells;
   /// A payload that starts near the end runs on into the slack, so that none is ever split.
-  std::array<std::uint8_t, kBulkBytes + Gather::kMaxSize> bulk;
+  std::array<std::uint8_t, kBulkBytes + GatherList::kMaxSize> bulk;
 };
 
 static_assert(sizeof(Ring::Cell) == 256 && std::atomic<std::uint32_t>::is_always_lock_free);
@@ -70,7 +70,7 @@ class RingWriter {
   std::uint32_t published_;
   std::uint32_t bulk_written_ = Ring::kBulkBytes;
   std::array<std::uint32_t, Ring::kCells> bulk_written_before_{};
-  std::optional<Envelope> envelope_;
+  std::optional<AddressVector> av_;
 };
 
 /// Trusts nothing in the ring: the writer may be broken, and may change a cell while it is read.
@@ -80,7 +80,7 @@ class RingReader {
 
   explicit RingReader(Ring& ring) : ring_{ring} {}
 
-  bool has_news() const {
+  bool has_pending() const {
     return ring_.cells[consumed_ % Ring::kCells].stamp.load(std::memory_order_acquire) ==
            consumed_ + 1;
   }
@@ -97,7 +97,7 @@ class RingReader {
   Ring& ring_;
   std::uint32_t consumed_ = 0;
   std::uint32_t fetched_ = 0;
-  Envelope envelope_;
+  AddressVector av_;
 };
 
 }  // namespace verbena

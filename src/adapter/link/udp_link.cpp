@@ -57,17 +57,17 @@ UdpLink::UdpLink(LinkListener& listener, bool loops_multicast, os::Descriptor ep
       sender_{listener} {}
 
 bool UdpLink::receives_for(const Gid& destination) const {
-  return std::ranges::count(inlets_, destination, &UdpInlet::destination) > 0;
+  return std::ranges::count(inlets_, destination, &ReceivingSocket::destination) > 0;
 }
 
-Result<> UdpLink::add_inlet(UdpInlet inlet) {
+Result<> UdpLink::add_socket(ReceivingSocket inlet) {
   int buffer_size = 0;
   socklen_t size = sizeof buffer_size;
   getsockopt(inlet.socket.get(), SOL_SOCKET, SO_RCVBUF, &buffer_size, &size);
   socket_bytes_ = static_cast<std::uint64_t>(buffer_size);
 
-  std::list<UdpInlet> added;
-  UdpInlet& placed = added.emplace_back(std::move(inlet));
+  std::list<ReceivingSocket> added;
+  ReceivingSocket& placed = added.emplace_back(std::move(inlet));
   epoll_event event{.events = EPOLLIN, .data = {.ptr = &placed}};
   if (epoll_ctl(fd(), EPOLL_CTL_ADD, placed.socket.get(), &event) != 0)
     return os::failed_to("watch a socket");
@@ -75,9 +75,9 @@ Result<> UdpLink::add_inlet(UdpInlet inlet) {
   return {};
 }
 
-void UdpLink::remove_inlets(const Gid& destination) {
+void UdpLink::remove_sockets(const Gid& destination) {
   busy_inlet_ = nullptr;
-  inlets_.remove_if([&](const UdpInlet& inlet) {
+  inlets_.remove_if([&](const ReceivingSocket& inlet) {
     if (inlet.destination != destination) return false;
     epoll_ctl(fd(), EPOLL_CTL_DEL, inlet.socket.get(), nullptr);
     return true;
@@ -102,13 +102,13 @@ Result<SendingSocket*> UdpLink::socket_for(const LocalAddress& source, Slot slot
 }
 
 void UdpLink::send_once(const LocalAddress& source, const wire::OutPacket& packet) {
-  UdpRoute route{*this, source, packet.envelope->destination, slot_of(packet.header.destination)};
+  UdpRoute route{*this, source, packet.av->destination, slot_of(packet.header.destination)};
   route.send(packet);
   route.flush();
 }
 
 void UdpLink::forget(const LocalAddress& address) {
-  remove_inlets(address.gid);
+  remove_sockets(address.gid);
   std::erase_if(sockets_, [&](const auto& each) { return each.first.first == address; });
 }
 
@@ -121,7 +121,7 @@ void UdpLink::receive(bool thorough) {
   const long count = syscall(SYS_epoll_pwait, fd(), events.data(), events.size(), 0, nullptr, 0);
   for (const epoll_event& event :
        std::span{events}.first(static_cast<std::size_t>(std::max(count, 0L)))) {
-    busy_inlet_ = static_cast<const UdpInlet*>(event.data.ptr);
+    busy_inlet_ = static_cast<const ReceivingSocket*>(event.data.ptr);
     receiver_.receive(*busy_inlet_);
   }
 }

@@ -16,8 +16,8 @@ class UdpLink {
   UdpLink(LinkListener& listener, bool loops_multicast, os::Descriptor epoll);
 
   bool receives_for(const Gid& destination) const;
-  Result<> add_inlet(UdpInlet inlet);
-  void remove_inlets(const Gid& destination);
+  Result<> add_socket(ReceivingSocket inlet);
+  void remove_sockets(const Gid& destination);
 
   /// To the process with this slot at `destination`, or to a multicast group.
   Route& route(const LocalAddress& source, const Gid& destination, Slot slot);
@@ -42,8 +42,8 @@ class UdpLink {
   LinkListener& listener_;
   bool loops_multicast_;
   os::Descriptor epoll_;
-  std::list<UdpInlet> inlets_;
-  const UdpInlet* busy_inlet_ = nullptr;
+  std::list<ReceivingSocket> inlets_;
+  const ReceivingSocket* busy_inlet_ = nullptr;
   unsigned rounds_ = 0;
   std::uint64_t socket_bytes_ = 0;
   UdpReceiver receiver_;

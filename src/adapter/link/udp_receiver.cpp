@@ -9,7 +9,7 @@ namespace verbena {
 namespace {
 
 /// Fills in what the IP header said, and returns the size of each datagram if GRO has merged some.
-std::optional<std::size_t> read_controls(msghdr& message, Envelope& envelope) {
+std::optional<std::size_t> read_controls(msghdr& message, AddressVector& av) {
   std::optional<std::size_t> datagram_size;
   for (cmsghdr* control = CMSG_FIRSTHDR(&message); control != nullptr;
        control = CMSG_NXTHDR(&message, control)) {
@@ -19,11 +19,11 @@ std::optional<std::size_t> read_controls(msghdr& message, Envelope& envelope) {
     if (control->cmsg_level == SOL_UDP) {
       datagram_size = value;
     } else if (control->cmsg_type == IP_TOS || control->cmsg_type == IPV6_TCLASS) {
-      envelope.traffic_class = static_cast<std::uint8_t>(value);
+      av.traffic_class = static_cast<std::uint8_t>(value);
     } else if (control->cmsg_type == os::kReceiveFlowLabel) {
-      envelope.flow_label = ntohl(static_cast<std::uint32_t>(value)) & wire::kFlowLabelMask;
+      av.flow_label = ntohl(static_cast<std::uint32_t>(value)) & wire::kFlowLabelMask;
     } else {
-      envelope.hop_limit = static_cast<std::uint8_t>(value);
+      av.hop_limit = static_cast<std::uint8_t>(value);
     }
   }
   return datagram_size;
@@ -46,7 +46,7 @@ void UdpReceiver::prepare(std::size_t index) {
                               .msg_controllen = arrival.controls.size()};
 }
 
-void UdpReceiver::receive(const UdpInlet& inlet) {
+void UdpReceiver::receive(const ReceivingSocket& inlet) {
   // A batch ends with a read that finds nothing, which a lone packet should not have to wait for.
   const std::size_t most = had_packets_ ? kBatch : 1;
   const long count =
@@ -58,14 +58,14 @@ void UdpReceiver::receive(const UdpInlet& inlet) {
   }
 }
 
-void UdpReceiver::deliver(const UdpInlet& inlet, std::size_t index) {
+void UdpReceiver::deliver(const ReceivingSocket& inlet, std::size_t index) {
   const os::SocketAddress& source = arrivals_[index].source;
   const wire::Flow flow{source.gid(), inlet.address, source.port()};
-  Envelope envelope{.source = flow.source, .destination = inlet.destination};
+  AddressVector av{.source = flow.source, .destination = inlet.destination};
   Bytes rest = buffer_.slice(index * kMessageBytes, messages_[index].msg_len);
-  const std::size_t each = read_controls(messages_[index].msg_hdr, envelope).value_or(rest.size());
+  const std::size_t each = read_controls(messages_[index].msg_hdr, av).value_or(rest.size());
 
-  wire::Packet packet{.envelope = &envelope};
+  wire::Packet packet{.av = &av};
   do {
     const Bytes datagram = rest.first(std::min(std::max<std::size_t>(each, 1), rest.size()));
     rest = rest.subspan(datagram.size());

@@ -9,7 +9,7 @@
 namespace verbena {
 
 /// A socket on which RoCEv2 arrives.
-struct UdpInlet {
+struct ReceivingSocket {
   os::Descriptor socket;
   Gid address;      ///< The packets' IP destination.
   Gid destination;  ///< The GID that this stands for, which differs for some multicast groups.
@@ -20,7 +20,7 @@ class UdpReceiver {
  public:
   explicit UdpReceiver(LinkListener& listener);
 
-  void receive(const UdpInlet& inlet);
+  void receive(const ReceivingSocket& inlet);
 
  private:
   /// Well under a window, so that the sender hears from us before it has to stop.
@@ -34,7 +34,7 @@ class UdpReceiver {
   };
 
   void prepare(std::size_t index);
-  void deliver(const UdpInlet& inlet, std::size_t index);
+  void deliver(const ReceivingSocket& inlet, std::size_t index);
 
   LinkListener& listener_;
   bool had_packets_ = false;

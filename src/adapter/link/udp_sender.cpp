@@ -34,15 +34,15 @@ bool UdpSender::can_extend(const Run& run, std::uint32_t size) const {
 }
 
 void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
-  const Envelope& envelope = *packet.envelope;
+  const AddressVector& av = *packet.av;
   const std::uint32_t header_size = packet.header.traits().header_size;
   const std::uint32_t padding = wire::padding(packet.payload.size());
   const std::uint32_t size = header_size + packet.payload.size() + padding + wire::kIcrcSize;
 
-  if (&path != path_ || !path.socket->is_marked_for(envelope)) {
+  if (&path != path_ || !path.socket->is_marked_for(av)) {
     flush();
     path_ = &path;
-    path.socket->mark_for(envelope);
+    path.socket->mark_for(av);
   }
   if (runs_.empty() || !can_extend(runs_.back(), size)) {
     if (runs_.size() == kMaxRuns || used_ > kMaxRunBytes / 2) flush();

@@ -107,12 +107,12 @@ Result<SendingSocket> open_sending_socket(const LocalAddress& address) {
   return os::failed_to(text("bind to {}", to_string(address.gid)));
 }
 
-void SendingSocket::mark_for(const Envelope& envelope) {
-  if (is_marked_for(envelope)) return;
-  traffic_class = envelope.traffic_class;
-  hop_limit = envelope.hop_limit;
-  flow_label = envelope.flow_label;
-  const bool is_ipv4 = envelope.source.is_ipv4();
+void SendingSocket::mark_for(const AddressVector& av) {
+  if (is_marked_for(av)) return;
+  traffic_class = av.traffic_class;
+  hop_limit = av.hop_limit;
+  flow_label = av.flow_label;
+  const bool is_ipv4 = av.source.is_ipv4();
   const int level = is_ipv4 ? SOL_IP : SOL_IPV6;
   set_option(fd, level, is_ipv4 ? IP_TOS : IPV6_TCLASS, traffic_class);
   set_option(fd, level, is_ipv4 ? IP_TTL : IPV6_UNICAST_HOPS, hop_limit);

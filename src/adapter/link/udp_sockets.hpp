@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/envelope.hpp"
+#include "base/address_vector.hpp"
 #include "base/qpn.hpp"
 #include "os/network.hpp"
 
@@ -42,11 +42,11 @@ struct SendingSocket {
   std::uint32_t flow_label = 0;  ///< This one goes with each destination address.
 
   // What goes in the IP header stays set on the socket. That is cheaper than saying it each time.
-  bool is_marked_for(const Envelope& envelope) const {
-    return traffic_class == envelope.traffic_class && hop_limit == envelope.hop_limit &&
-           flow_label == envelope.flow_label;
+  bool is_marked_for(const AddressVector& av) const {
+    return traffic_class == av.traffic_class && hop_limit == av.hop_limit &&
+           flow_label == av.flow_label;
   }
-  void mark_for(const Envelope& envelope);
+  void mark_for(const AddressVector& av);
 };
 
 /// An unconnected socket that never fragments, which makes the IPv4 Identification predictable.

@@ -130,7 +130,7 @@ Result<> check_combination(const Settings& settings) {
         EINVAL,
         "--capture: iWARP's packets are the kernel's TCP segments; record them with tcpdump");
   for (const faults::Rule& rule : settings.faults) {
-    if (rule.occasion() == faults::Occasion::packet)
+    if (rule.trigger() == faults::Trigger::packet)
       return refuse(
           EINVAL,
           "fault \"{}\": iWARP's packets are the kernel's TCP segments; spoil them with nft or tc",

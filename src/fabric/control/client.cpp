@@ -113,7 +113,7 @@ bool Client::is_lost() const {
 }
 
 Result<MailboxAccess> Client::find_process(Slot slot) {
-  return call({.ask = Ask::find_process, .number = slot}).map([](Answer answer) {
+  return call({.ask = Opcode::find_process, .number = slot}).map([](Answer answer) {
     answer.descriptors.resize(2);
     return MailboxAccess{std::move(answer.descriptors[0]), std::move(answer.descriptors[1])};
   });
@@ -121,7 +121,7 @@ Result<MailboxAccess> Client::find_process(Slot slot) {
 
 Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
   const Request request{
-      .ask = Ask::borrow_socket, .number = address.interface, .address = address.gid};
+      .ask = Opcode::borrow_socket, .number = address.interface, .address = address.gid};
   auto answer = call(request);
   // The last job's daemon may still be closing the port, or telling a peer of that job's end.
   for (Duration pause = 1ms; !answer && answer.error().code == EADDRINUSE && pause < 1s;
@@ -135,12 +135,12 @@ Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
 }
 
 void Client::update(const Settings& settings, std::span<Port> ports) {
-  const auto answer = call({.ask = Ask::describe_ports, .text = {settings.to_lines()}});
+  const auto answer = call({.ask = Opcode::describe_ports, .text = {settings.to_lines()}});
   if (answer) read_port_states(answer->attachment, ports);
 }
 
 Result<faults::Rules> Client::list_faults() {
-  VERBENA_TRY(answer, call({.ask = Ask::list_faults}));
+  VERBENA_TRY(answer, call({.ask = Opcode::list_faults}));
   faults::Rules rules;
   for (const std::string& line :
        split_list(std::string{answer.attachment.begin(), answer.attachment.end()}, "\n")) {
@@ -150,56 +150,56 @@ Result<faults::Rules> Client::list_faults() {
   return rules;
 }
 
-Result<BoardAccess> Client::find_board(Slot slot) {
-  VERBENA_TRY(answer, call({.ask = Ask::find_board, .number = slot}));
+Result<ControlAccess> Client::find_control_page(Slot slot) {
+  VERBENA_TRY(answer, call({.ask = Opcode::find_control_page, .number = slot}));
   answer.descriptors.resize(3);
-  VERBENA_TRY(board, os::map<Board>(answer.descriptors[0].get()));
-  return BoardAccess{static_cast<pid_t>(answer.reply.number), std::move(board),
-                     os::Doorbell{std::move(answer.descriptors[1])},
-                     std::move(answer.descriptors[2])};
+  VERBENA_TRY(control_page, os::map<ControlPage>(answer.descriptors[0].get()));
+  return ControlAccess{static_cast<pid_t>(answer.reply.number), std::move(control_page),
+                       os::Wakeup{std::move(answer.descriptors[1])},
+                       std::move(answer.descriptors[2])};
 }
 
 Result<os::Descriptor> Client::open_capture(const std::string& path) {
   VERBENA_TRY(file, capture::open_file(path));
-  VERBENA_TRY(answer, call({.ask = Ask::open_capture}, std::array{file.get()}));
+  VERBENA_TRY(answer, call({.ask = Opcode::open_capture}, std::array{file.get()}));
   answer.descriptors.resize(1);
   return std::move(answer.descriptors[0]);
 }
 
-Result<Reply> Client::survey(Ask ask, std::string_view rules) {
+Result<Reply> Client::survey(Opcode ask, std::string_view rules) {
   return call({.ask = ask, .text = rules}).map([](const Answer& answer) { return answer.reply; });
 }
 
 Result<> Client::enlist(std::string_view set, Condition condition) {
   VERBENA_CHECK(
-      call({.ask = Ask::enlist, .number = static_cast<std::uint32_t>(condition), .text = set}));
+      call({.ask = Opcode::enlist, .number = static_cast<std::uint32_t>(condition), .text = set}));
   return {};
 }
 
 void Client::withdraw(std::string_view set) {
   // It can fail only if the daemon has gone, and then so has the set.
-  call({.ask = Ask::withdraw, .text = set});
+  call({.ask = Opcode::withdraw, .text = set});
 }
 
 SlotSet Client::members(std::string_view set) {
-  const auto answer = call({.ask = Ask::list_members, .text = set});
+  const auto answer = call({.ask = Opcode::list_members, .text = set});
   return answer ? answer->reply.members : SlotSet{};
 }
 
 Result<Client> Client::open_session(const Settings& settings) {
   VERBENA_TRY(opened,
-              open(settings.fabric, {.ask = Ask::open_session, .text = {settings.to_lines()}}));
+              open(settings.fabric, {.ask = Opcode::open_session, .text = {settings.to_lines()}}));
   if (!settings.capture.empty()) VERBENA_CHECK(opened.first.open_capture(settings.capture));
   return std::move(opened.first);
 }
 
 Result<> Client::open_channel(std::uint32_t number, int socket) {
-  VERBENA_CHECK(call({.ask = Ask::open_channel, .number = number}, {&socket, 1}));
+  VERBENA_CHECK(call({.ask = Opcode::open_channel, .number = number}, {&socket, 1}));
   return {};
 }
 
 Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command) {
-  Request request{.ask = Ask::run_command, .number = channel};
+  Request request{.ask = Opcode::run_command, .number = channel};
   request.data = command;
   auto answer = exchange(request);
   if (!answer)
@@ -210,7 +210,7 @@ Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command)
 Result<std::string> find_tree(const Settings& settings, bool for_counters) {
   auto opened = Client::open(
       settings.fabric,
-      {.ask = Ask::find_tree, .number = for_counters ? 1U : 0U, .text = {settings.to_lines()}});
+      {.ask = Opcode::find_tree, .number = for_counters ? 1U : 0U, .text = {settings.to_lines()}});
   VERBENA_CHECK(opened);
   return std::string{opened->second.reply.text.view()};
 }

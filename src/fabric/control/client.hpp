@@ -3,7 +3,7 @@
 #include "adapter/link/mailbox.hpp"
 #include "adapter/link/udp_sockets.hpp"
 #include "fabric/config/settings.hpp"
-#include "fabric/control/board.hpp"
+#include "fabric/control/control_page.hpp"
 #include "fabric/control/protocol.hpp"
 
 namespace verbena::control {
@@ -35,12 +35,12 @@ class Client final : public Directory {
   /// Leaves them as they are if the daemon has gone.
   void update(const Settings& settings, std::span<Port> ports);
   Result<faults::Rules> list_faults();
-  Result<BoardAccess> find_board(Slot slot);
+  Result<ControlAccess> find_control_page(Slot slot);
   /// Has this connection's packets recorded, and returns the socket to send them to.
   Result<os::Descriptor> open_capture(const std::string& path);
   /// `ask` is to survey, or to add or clear faults. Captures are written out by the time it
   /// returns.
-  Result<Reply> survey(Ask ask = Ask::survey, std::string_view rules = {});
+  Result<Reply> survey(Opcode ask = Opcode::survey, std::string_view rules = {});
 
   // Named sets of processes: the members of a multicast group, the users of an XRC domain.
   static std::string group_name(const Gid& group) { return "group " + to_string(group); }
@@ -58,7 +58,7 @@ class Client final : public Directory {
   explicit Client(os::Descriptor socket) : socket_{std::move(socket)} {}
 
   Result<Answer> exchange(const Request& request, std::span<const int> descriptors = {});
-  /// The same, with an error in the reply as a refusal.
+  /// The same, with an error in the reply as an error.
   Result<Answer> call(const Request& request, std::span<const int> descriptors = {});
 
   os::Descriptor socket_;

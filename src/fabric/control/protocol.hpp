@@ -37,24 +37,26 @@ struct FixedData {
   Bytes view() const { return Bytes{bytes}.first(std::min<std::size_t>(size, kMaxData)); }
 };
 
-enum class Ask : std::uint32_t {
+enum class Opcode : std::uint32_t {
   // From anyone.
   describe_ports,  ///< For the settings in `text`. The attachment is what write_port_states()
                    ///< makes.
   find_tree,       ///< For the settings in `text`. The reply's `text` is its root.
   survey,          ///< The reply has the slots in use, the daemon's pid and the live fault rules.
-  find_board,      ///< In slot `number`. The reply has its pid, and brings its board, doorbell and
-                   ///< tally.
-  add_faults,      ///< The rules in `text`. The reply is a survey's.
-  clear_faults,    ///< The reply is a survey's.
-  open_capture,    ///< With the file. The reply brings the socket for a capture::Feed.
-  join,  ///< With settings in `text`, a mailbox, its doorbell, a board and a tally. The reply's
+  find_control_page,  ///< In slot `number`. The reply has its pid, and brings its control page,
+                      ///< wake-up and
+                      ///< shared counters.
+  add_faults,         ///< The rules in `text`. The reply is a survey's.
+  clear_faults,       ///< The reply is a survey's.
+  open_capture,       ///< With the file. The reply brings the socket for a capture::Feed.
+  join,  ///< With settings in `text`, a mailbox, its wake-up, a control page and a shared counters.
+         ///< The reply's
          ///< `number` is a slot.
   open_session,  ///< With the connection manager, for the settings in `text`.
 
   // From a process that has joined.
   list_faults,    ///< The attachment has a line for each rule: its serial number, and its text.
-  find_process,   ///< In slot `number`. The reply brings its mailbox and doorbell.
+  find_process,   ///< In slot `number`. The reply brings its mailbox and wake-up.
   borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
   enlist,         ///< In the set named `text`, with `number` a Condition.
   withdraw,       ///< From the set named `text`.
@@ -70,7 +72,7 @@ enum class Condition : std::uint32_t { none, must_exist, must_be_new };
 
 struct Request {
   std::uint32_t version = kVersion;
-  Ask ask{};
+  Opcode ask{};
   std::uint32_t number = 0;
   Gid address;
   FixedText<2048> text;
@@ -78,7 +80,7 @@ struct Request {
 };
 
 /// What a command of the connection manager means for an iWARP queue pair.
-struct StreamNews {
+struct StreamEvent {
   enum class Kind : std::uint8_t { none, opened, ended };
   Kind kind = Kind::none;
   Qpn qpn = 0;
@@ -98,11 +100,11 @@ struct Reply {
   // A command has emptied its channel, or the one that it moved an id from.
   bool is_channel_dry = false;
   bool is_old_channel_dry = false;
-  StreamNews stream;
+  StreamEvent stream;
   /// The connection manager's, to fault rules, since the last reply.
   std::uint32_t messages_lost = 0;
 };
 
-inline Reply refusal(const Refusal& why) { return {.error = why.code, .text = {why.reason}}; }
+inline Reply refusal(const Error& why) { return {.error = why.code, .text = {why.reason}}; }
 
 }  // namespace verbena::control

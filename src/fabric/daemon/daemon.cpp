@@ -90,7 +90,7 @@ void Daemon::hang_up(int fd) {
 }
 
 void Daemon::follow_devices() {
-  fabric_.announce_news();
+  fabric_.request_reload();
   for (auto& [fd, connection] : connections_) {
     if (connection.session) switchboard_.follow_devices(*connection.session);
   }

@@ -137,7 +137,7 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
                 error.code().message());
 }
 
-void DeviceTrees::show(const control::Tally::Sums& counters) {
+void DeviceTrees::show(const control::SharedCounters::Sums& counters) {
   for (auto& [folder, port] : ports_) {
     const auto found = counters.find(port.device);
     if (found == counters.end()) continue;

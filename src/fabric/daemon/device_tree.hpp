@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "fabric/control/tally.hpp"
+#include "fabric/control/shared_counters.hpp"
 #include "os/scratch_folder.hpp"
 #include "protocol/verbs/port.hpp"
 
@@ -16,7 +16,7 @@ class DeviceTrees {
   Result<std::string> find(const std::vector<Port>& ports);
 
   /// Brings the counters of every tree up to date.
-  void show(const control::Tally::Sums& counters);
+  void show(const control::SharedCounters::Sums& counters);
 
  private:
   struct ShownPort {

@@ -10,7 +10,7 @@ constexpr std::size_t kDepartedRemembered = 8;
 
 }  // namespace
 
-Result<Slot> Fabric::join(MailboxAccess access, Exhibit exhibit) {
+Result<Slot> Fabric::join(MailboxAccess access, Status status) {
   if (processes_.size() > kLastSlot - kFirstSlot) {
     return refuse(EUSERS,
                   "{} processes have a device open, which is all that a fabric takes; "
@@ -20,22 +20,22 @@ Result<Slot> Fabric::join(MailboxAccess access, Exhibit exhibit) {
   VERBENA_CHECK(os::check_sealed(access.file.get(), Mailbox::kFileSize));
   auto mailbox = os::map<Mailbox>(access.file.get());
   VERBENA_CHECK(mailbox);
-  VERBENA_CHECK(os::check_sealed(exhibit.board.get(), sizeof(control::Board)));
-  VERBENA_TRY(board, os::map<control::Board>(exhibit.board.get()));
+  VERBENA_CHECK(os::check_sealed(status.control_page.get(), sizeof(control::ControlPage)));
+  VERBENA_TRY(control_page, os::map<control::ControlPage>(status.control_page.get()));
   // Slots go round, so that late packets for a dead process seldom find a new one in its place.
   do {
     last_given_ = last_given_ == kLastSlot ? kFirstSlot : static_cast<Slot>(last_given_ + 1);
   } while (processes_.contains(last_given_));
-  processes_.emplace(last_given_, Process{std::move(access), std::move(exhibit),
-                                          std::move(*mailbox), std::move(board)});
+  processes_.emplace(last_given_, Process{std::move(access), std::move(status), std::move(*mailbox),
+                                          std::move(control_page)});
   announce_change();
   return last_given_;
 }
 
 void Fabric::leave(Slot slot) {
   Process process = std::move(processes_.extract(slot).mapped());
-  process.mailbox->is_gone = process.board->is_gone = 1;
-  control::Tally::add(process.exhibit.tally, counters_of_departed_);
+  process.mailbox->is_gone = process.control_page->is_gone = 1;
+  control::SharedCounters::add(process.status.shared_counters, counters_of_departed_);
   process.mailbox.reset();
   process.access.file = {};
   departed_.emplace_front(slot, std::move(process));
@@ -63,9 +63,10 @@ SlotSet Fabric::slots() const {
   return taken;
 }
 
-control::Tally::Sums Fabric::counters() const {
-  control::Tally::Sums sums = counters_of_departed_;
-  for (const auto& [slot, process] : processes_) control::Tally::add(process.exhibit.tally, sums);
+control::SharedCounters::Sums Fabric::counters() const {
+  control::SharedCounters::Sums sums = counters_of_departed_;
+  for (const auto& [slot, process] : processes_)
+    control::SharedCounters::add(process.status.shared_counters, sums);
   return sums;
 }
 
@@ -94,10 +95,10 @@ void Fabric::announce_change() {
   for (auto& [slot, process] : processes_) ++process.mailbox->fabric_version;
 }
 
-void Fabric::announce_news() {
+void Fabric::request_reload() {
   for (auto& [slot, process] : processes_) {
-    ++process.board->take_news.asked;
-    eventfd_write(process.access.doorbell.get(), 1);
+    ++process.control_page->reload.asked;
+    eventfd_write(process.access.wakeup.get(), 1);
   }
 }
 

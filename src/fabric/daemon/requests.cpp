@@ -5,33 +5,33 @@
 
 namespace verbena {
 
-using control::Ask;
+using control::Opcode;
 
 Result<Answer> Daemon::respond(Connection& connection, const Request& request,
                                Descriptors& descriptors) {
   switch (request.ask) {
-    case Ask::describe_ports:
+    case Opcode::describe_ports:
       return find_devices(connection, request).map([](const auto& ports) {
         return Answer{.attachment = control::write_port_states(*ports)};
       });
-    case Ask::find_tree:
+    case Opcode::find_tree:
       return find_tree(connection, request);
-    case Ask::survey:
+    case Opcode::survey:
       return survey();
-    case Ask::find_board:
+    case Opcode::find_control_page:
       if (const Fabric::Process* const found =
               fabric_.find_recent(static_cast<Slot>(request.number))) {
-        const auto& [pid, board, tally] = found->exhibit;
+        const auto& [pid, control_page, shared_counters] = found->status;
         return Answer{{.number = static_cast<std::uint32_t>(pid)},
-                      {board.get(), found->access.doorbell.get(), tally.get()}};
+                      {control_page.get(), found->access.wakeup.get(), shared_counters.get()}};
       }
       return refuse(ENOENT, "no process has slot {}", request.number);
-    case Ask::add_faults:
+    case Opcode::add_faults:
       return add_faults(request.text.view());
-    case Ask::clear_faults:
+    case Opcode::clear_faults:
       change_rules([](faults::Rules& rules) { rules.clear(); });
       return survey();
-    case Ask::open_capture:
+    case Opcode::open_capture:
       return open_capture(connection, descriptors);
     default:
       if (connection.slot) return respond_to_member(connection, request);
@@ -49,7 +49,8 @@ Result<Inventory::Devices> Daemon::find_devices(const Connection& connection,
 
 Result<Answer> Daemon::admit(Connection& connection, const Request& request,
                              Descriptors& descriptors) {
-  if (request.ask != Ask::open_session && (request.ask != Ask::join || descriptors.size() != 4))
+  if (request.ask != Opcode::open_session &&
+      (request.ask != Opcode::join || descriptors.size() != 4))
     return refuse(EPROTO, "join the fabric first");
   VERBENA_TRY(settings, Settings::from_lines(request.text.view()));
   VERBENA_TRY(devices, inventory_.find(settings, live_rules_));
@@ -57,7 +58,7 @@ Result<Answer> Daemon::admit(Connection& connection, const Request& request,
   connection.rules = settings.faults;
   for (const faults::Rule& rule : live_rules_) faults::add_rule(connection.rules, rule);
 
-  if (request.ask == Ask::open_session) {
+  if (request.ask == Opcode::open_session) {
     connection.session.emplace().ports = *devices;
     connection.session->tap = std::make_shared<ucma::MessageTap>(settings.seed, connection.rules);
     return Answer{};
@@ -72,9 +73,9 @@ Result<Answer> Daemon::admit(Connection& connection, const Request& request,
 Result<Answer> Daemon::respond_in_session(ucma::Session& session, const Request& request,
                                           Descriptors& descriptors) {
   const std::uint32_t channel = request.number;
-  if (request.ask == Ask::run_command)
+  if (request.ask == Opcode::run_command)
     return ucma::run_command(switchboard_, session, channel, request.data.view());
-  if (request.ask != Ask::open_channel || descriptors.size() != 1)
+  if (request.ask != Opcode::open_channel || descriptors.size() != 1)
     return refuse(EPROTO, "the request is not one for a session");
   session.channels.try_emplace(
       channel, loop_, std::move(descriptors[0]),
@@ -86,29 +87,29 @@ Result<Answer> Daemon::respond_to_member(Connection& connection, const Request& 
   const Slot slot = *connection.slot;
   const std::string set{request.text.view()};
   switch (request.ask) {
-    case Ask::list_faults: {
+    case Opcode::list_faults: {
       std::string lines;
       for (const faults::Rule& rule : connection.rules)
         lines += text("{} {}\n", rule.serial, rule.text);
       return Answer{.attachment = {lines.begin(), lines.end()}};
     }
-    case Ask::find_process:
+    case Opcode::find_process:
       if (const MailboxAccess* found = fabric_.find(static_cast<Slot>(request.number)))
-        return Answer{{}, {found->file.get(), found->doorbell.get()}};
+        return Answer{{}, {found->file.get(), found->wakeup.get()}};
       return refuse(ENOENT, "no process has slot {}", request.number);
-    case Ask::borrow_socket: {
+    case Opcode::borrow_socket: {
       VERBENA_TRY(lease, wire_.lease({request.address, request.number}));
       VERBENA_TRY(socket, lease->socket_for(slot));
       connection.leases.insert(lease);
       return Answer{{}, {socket}};
     }
-    case Ask::enlist:
+    case Opcode::enlist:
       VERBENA_CHECK(fabric_.enlist(slot, set, static_cast<control::Condition>(request.number)));
       return Answer{};
-    case Ask::withdraw:
+    case Opcode::withdraw:
       fabric_.withdraw(slot, set);
       return Answer{};
-    case Ask::list_members:
+    case Opcode::list_members:
       return Answer{{.members = fabric_.members(set)}};
     default:
       return refuse(EPROTO, "the request is not one that a member can make");
@@ -161,7 +162,7 @@ void Daemon::change_rules(const std::function<void(faults::Rules&)>& change) {
     if (connection.session) connection.session->tap->injector.adopt(connection.rules);
   }
   inventory_.change_rules(change);
-  fabric_.announce_news();
+  fabric_.request_reload();
 }
 
 Answer Daemon::survey() {

@@ -19,7 +19,7 @@ Result<WirePorts::Lease> WirePorts::lease(const LocalAddress& address) {
   VERBENA_TRY(port, RocePort::open(address));
   VERBENA_TRY(socket, port.socket_for(slot_of(wire::kManagementQpn)));
   VERBENA_TRY(copy, os::adopt(fcntl(socket, F_DUPFD_CLOEXEC, 0), "copy a socket"));
-  VERBENA_CHECK(link_.add_inlet({std::move(copy), address.gid, address.gid}));
+  VERBENA_CHECK(link_.add_socket({std::move(copy), address.gid, address.gid}));
 
   const Lease lease{new RocePort{std::move(port)}, [this, address](const RocePort* closing) {
                       link_.forget(address);
@@ -31,12 +31,12 @@ Result<WirePorts::Lease> WirePorts::lease(const LocalAddress& address) {
 }
 
 void WirePorts::send(const cm::Message& message) {
-  const Envelope& envelope = message.way.envelope;
-  const auto port = ports_.lower_bound({envelope.source, 0});
-  if (port == ports_.end() || port->first.gid != envelope.source) return;
+  const AddressVector& av = message.way.av;
+  const auto port = ports_.lower_bound({av.source, 0});
+  if (port == ports_.end() || port->first.gid != av.source) return;
 
   wire::OutPacket packet{.header = wire::management_header(std::exchange(next_psn_, next_psn_ + 1)),
-                         .envelope = &envelope};
+                         .av = &av};
   packet.payload.append(message.mad.bytes());
   link_.send_once(port->first, packet);
 }
@@ -47,7 +47,7 @@ void WirePorts::on_packet(const wire::Packet& packet) {
       header.destination != wire::kManagementQpn || header.qkey != wire::kManagementQkey)
     return;
   if (const auto mad = wire::Mad::parse(packet.payload))
-    arrived_.push_back({{*packet.envelope, true}, *mad});
+    arrived_.push_back({{*packet.av, true}, *mad});
 }
 
 }  // namespace verbena

@@ -17,8 +17,8 @@ constexpr std::size_t kMaxBlock = 8 * KiB;
 constexpr int kBlocksInTurn = 16'384;  // More than the socket holds.
 constexpr timeval kPatience{.tv_sec = 5};
 
-Block block_now(const faults::Parcel& parcel) {
-  return packet_block(std::chrono::system_clock::now().time_since_epoch(), parcel);
+Block block_now(const faults::StoredPacket& stored) {
+  return packet_block(std::chrono::system_clock::now().time_since_epoch(), stored);
 }
 
 /// On a full disk the block is lost, and the file stays whole.
@@ -85,9 +85,9 @@ void File::take_blocks() {
   }
 }
 
-void File::record(const faults::Parcel& parcel) {
+void File::record(const faults::StoredPacket& stored) {
   take_blocks();
-  const Block block = block_now(parcel);
+  const Block block = block_now(stored);
   write(block.identity, block.bytes);
 }
 
@@ -101,8 +101,8 @@ void File::write(Identity identity, Bytes block) {
   append(file_, block);
 }
 
-void Feed::record(const faults::Parcel& parcel) {
-  auto [identity, message] = block_now(parcel);
+void Feed::record(const faults::StoredPacket& stored) {
+  auto [identity, message] = block_now(stored);
   message.insert(message.begin(), bytes_of(identity).begin(), bytes_of(identity).end());
   if (inlet_ && !os::send_message(inlet_.get(), message))
     inlet_ = {};  // The daemon is gone or stopped.

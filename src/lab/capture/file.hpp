@@ -26,7 +26,7 @@ class File final : public faults::Recorder {
   int fd() const { return outlet_.get(); }
   void take_blocks();
 
-  void record(const faults::Parcel& parcel) override;
+  void record(const faults::StoredPacket& stored) override;
 
  private:
   /// A packet that both ends have seen is written once.
@@ -43,7 +43,7 @@ class File final : public faults::Recorder {
 class Feed final : public faults::Recorder {
  public:
   explicit Feed(os::Descriptor inlet) : inlet_{std::move(inlet)} {}
-  void record(const faults::Parcel& parcel) override;
+  void record(const faults::StoredPacket& stored) override;
 
  private:
   os::Descriptor inlet_;

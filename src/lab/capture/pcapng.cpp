@@ -47,15 +47,15 @@ class BlockWriter {
 };
 
 /// The addresses of RoCEv2. An InfiniBand port, which has none, shows as 10.0 and its LID.
-Envelope on_ethernet(const Envelope& envelope) {
-  Envelope shown = envelope;
+AddressVector on_ethernet(const AddressVector& av) {
+  AddressVector shown = av;
   shown.source_lid = 0;
-  if (envelope.source_lid != 0) {
-    shown.source = Gid::from_ipv4(10U << 24 | envelope.source_lid);
-    shown.destination = Gid::from_ipv4(10U << 24 | envelope.destination_lid);
+  if (av.source_lid != 0) {
+    shown.source = Gid::from_ipv4(10U << 24 | av.source_lid);
+    shown.destination = Gid::from_ipv4(10U << 24 | av.destination_lid);
     shown.hop_limit = 1;
-  } else if (envelope.destination.is_multicast()) {
-    shown.destination = ip_group_for(envelope.destination, envelope.source.is_ipv4());
+  } else if (av.destination.is_multicast()) {
+    shown.destination = ip_group_for(av.destination, av.source.is_ipv4());
   }
   return shown;
 }
@@ -71,34 +71,34 @@ void add_udp_checksum(MutableBytes ip) {
   Writer{ip.subspan(wire::kGrhSize + 6)}.put<uint16_t>(checksum == 0 ? 0xFFFF : checksum);
 }
 
-Data make_frame(const faults::Parcel& parcel) {
-  const Envelope envelope = on_ethernet(parcel.envelope);
-  const bool is_ipv4 = envelope.destination.is_ipv4();
-  const auto size = static_cast<uint32_t>(parcel.payload.size());
+Data make_frame(const faults::StoredPacket& stored) {
+  const AddressVector av = on_ethernet(stored.av);
+  const bool is_ipv4 = av.destination.is_ipv4();
+  const auto size = static_cast<uint32_t>(stored.payload.size());
   const std::size_t transport_size =
-      parcel.header.traits().header_size + size + wire::padding(size);
+      stored.header.traits().header_size + size + wire::padding(size);
   const std::size_t ip_size = is_ipv4 ? wire::kIpv4HeaderSize : wire::kGrhSize;
   const std::size_t udp_size = wire::kUdpHeaderSize + transport_size + wire::kIcrcSize;
-  const wire::Flow flow{envelope.source, envelope.destination,
-                        static_cast<uint16_t>(0xC000 | parcel.header.destination)};
+  const wire::Flow flow{av.source, av.destination,
+                        static_cast<uint16_t>(0xC000 | stored.header.destination)};
 
   Data frame(kEthernetSize + ip_size + udp_size);
   Writer out{frame};
-  for (const Gid& address : {envelope.destination, envelope.source}) {
+  for (const Gid& address : {av.destination, av.source}) {
     out.put<uint16_t>(0x0200);
     out.put<uint32_t>(address.ipv4());
   }
   out.put<uint16_t>(is_ipv4 ? kIpv4 : kIpv6);
-  out.put_bytes(Bytes{wire::datagram_prefix(envelope, transport_size)}.last(ip_size));
+  out.put_bytes(Bytes{wire::datagram_prefix(av, transport_size)}.last(ip_size));
   out.put<uint16_t>(flow.source_port);
   out.put<uint16_t>(wire::kRocePort);
   out.put<uint16_t>(static_cast<uint16_t>(udp_size));
 
   const MutableBytes datagram = MutableBytes{frame}.last(transport_size + wire::kIcrcSize);
-  wire::encode(parcel.header, size, datagram);
-  std::ranges::copy(parcel.payload, datagram.subspan(parcel.header.traits().header_size).begin());
+  wire::encode(stored.header, size, datagram);
+  std::ranges::copy(stored.payload, datagram.subspan(stored.header.traits().header_size).begin());
   wire::seal(flow, 0, datagram);
-  if (parcel.is_corrupt) datagram.back() ^= 1;
+  if (stored.is_corrupt) datagram.back() ^= 1;
   if (!is_ipv4) add_udp_checksum(MutableBytes{frame}.subspan(kEthernetSize));
   return frame;
 }
@@ -122,8 +122,8 @@ Data file_header() {
   return header;
 }
 
-Block packet_block(Duration time, const faults::Parcel& parcel) {
-  const Data frame = make_frame(parcel);
+Block packet_block(Duration time, const faults::StoredPacket& stored) {
+  const Data frame = make_frame(stored);
   const auto size = static_cast<uint32_t>(frame.size());
   BlockWriter block{kPacketBlock};
   block.put(uint32_t{})
@@ -132,11 +132,11 @@ Block packet_block(Duration time, const faults::Parcel& parcel) {
       .put(size)
       .put(size)
       .put_padded(frame);
-  if (!parcel.comment.empty()) block.put_option(kCommentOption, parcel.comment);
+  if (!stored.comment.empty()) block.put_option(kCommentOption, stored.comment);
 
   const std::uint64_t icrc = Reader{Bytes{frame}.last(wire::kIcrcSize)}.take<uint32_t>();
-  return {{icrc << 32 | (parcel.header.destination << 8 ^ parcel.header.psn.value()),
-           !parcel.is_inbound || !parcel.comment.empty()},
+  return {{icrc << 32 | (stored.header.destination << 8 ^ stored.header.psn.value()),
+           !stored.is_inbound || !stored.comment.empty()},
           block.finish()};
 }
 

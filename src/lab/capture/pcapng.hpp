@@ -20,6 +20,6 @@ struct Block {
 };
 
 /// `time` is since 1970.
-Block packet_block(Duration time, const faults::Parcel& parcel);
+Block packet_block(Duration time, const faults::StoredPacket& stored);
 
 }  // namespace verbena::capture

@@ -26,13 +26,13 @@ bool matches_name(const Rule& rule, std::string_view name) {
 Rules Injector::adopt(const Rules& rules) {
   const std::vector<Entry> before = std::exchange(entries_, {});
   Rules fresh;
-  occasions_ = 0;
+  triggers_ = 0;
   for (const Rule& rule : rules) {
     const auto old = std::ranges::find(before, rule.serial,
                                        [](const Entry& entry) { return entry.rule.serial; });
     if (old == before.end()) fresh.push_back(rule);
     entries_.push_back({rule, old != before.end() ? old->matches : 0});
-    occasions_ |= 1U << static_cast<unsigned>(rule.occasion());
+    triggers_ |= 1U << static_cast<unsigned>(rule.trigger());
   }
   return fresh;
 }
@@ -45,7 +45,7 @@ Rules Injector::rules() const {
 
 bool Injector::matches(const Rule& rule, const Subject& subject) {
   const Filter& filter = rule.filter;
-  const bool needs_receive = rule.occasion() == Occasion::packet && rule.action >= Action::rnr;
+  const bool needs_receive = rule.trigger() == Trigger::packet && rule.action >= Action::rnr;
   return (filter.device.empty() || filter.device == subject.device) &&
          (filter.direction == Direction::both || filter.direction == subject.direction) &&
          (filter.qp == 0 || filter.qp == subject.qpn || filter.qp == subject.qp_ordinal) &&

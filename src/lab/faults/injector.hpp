@@ -15,7 +15,7 @@ struct Subject {
   bool takes_receive = false;  ///< It is the packet for which a receive request is claimed.
 };
 
-/// Decides which rules strike. That depends on nothing but the seed, the rule's serial number and
+/// Decides which rules fire. That depends on nothing but the seed, the rule's serial number and
 /// how many subjects have matched it, so a sequence that is run again meets the same faults.
 class Injector {
  public:
@@ -24,17 +24,15 @@ class Injector {
   /// Rules that it has already go on counting. Returns those that are new.
   Rules adopt(const Rules& rules);
   Rules rules() const;
-  bool has(Occasion occasion) const {
-    return (occasions_ >> static_cast<unsigned>(occasion) & 1) != 0;
-  }
+  bool has(Trigger trigger) const { return (triggers_ >> static_cast<unsigned>(trigger) & 1) != 0; }
 
-  /// Calls `strike(rule)` for each rule that strikes.
-  template <class Strike>
-  void judge(Occasion occasion, const Subject& subject, Strike strike) {
+  /// Calls `fire(rule)` for each rule that fires.
+  template <class Fire>
+  void evaluate(Trigger trigger, const Subject& subject, Fire fire) {
     for (Entry& entry : entries_) {
-      if (entry.rule.occasion() == occasion && matches(entry.rule, subject) &&
+      if (entry.rule.trigger() == trigger && matches(entry.rule, subject) &&
           is_chosen(entry.rule, ++entry.matches))
-        strike(entry.rule);
+        fire(entry.rule);
     }
   }
 
@@ -50,10 +48,10 @@ class Injector {
 
   std::uint64_t seed_;
   std::vector<Entry> entries_;
-  unsigned occasions_ = 0;
+  unsigned triggers_ = 0;
 };
 
-/// What counts a rule's strikes.
+/// What counts a rule's fires.
 constexpr Counter counter_for(Action action) {
   return static_cast<Counter>(static_cast<int>(Counter::fault_drops) +
                               static_cast<int>(std::min(action, Action::rnr)));

@@ -130,7 +130,7 @@ Result<> read_action(const Word& word, Rule& rule) {
     case Action::error:
       return word.value.empty() ? Result<>{} : read_status(word, rule);
     case Action::fatal:
-      return word.choose(kVictims, rule.victim);
+      return word.choose(kVictims, rule.target);
     case Action::port:
       return word.choose(kPortStates, rule.is_on);
     case Action::fail:
@@ -207,14 +207,14 @@ Result<> read_word(const Word& word, Rules& rules) {
 
 }  // namespace
 
-Occasion Rule::occasion() const {
-  if (action <= Action::rnr) return Occasion::packet;
+Trigger Rule::trigger() const {
+  if (action <= Action::rnr) return Trigger::packet;
   if (action == Action::error)
-    return filter.direction == Direction::in ? Occasion::packet : Occasion::post;
-  if (action == Action::fail) return Occasion::call;
+    return filter.direction == Direction::in ? Trigger::packet : Trigger::post;
+  if (action == Action::fail) return Trigger::call;
   const bool is_at_once =
       serial >= kFirstLive && !filter.is_exact() && filter.opcode.empty() && chance == 1;
-  return action == Action::fatal && !is_at_once ? Occasion::post : Occasion::none;
+  return action == Action::fatal && !is_at_once ? Trigger::post : Trigger::none;
 }
 
 Result<Rules> parse_rules(std::string_view written) {

@@ -28,14 +28,14 @@ enum class Action : std::uint8_t {
   address
 };
 enum class Direction : std::uint8_t { out, in, both };
-enum class Victim : std::uint8_t { qp, cq, device };
+enum class Target : std::uint8_t { qp, cq, device };
 
-/// When a rule is asked whether it strikes.
-enum class Occasion : std::uint8_t {
+/// When a rule is asked whether it fires.
+enum class Trigger : std::uint8_t {
   packet,
   post,  ///< Of a send request.
   call,  ///< Of a verb.
-  none,  ///< It says how a device is, or it strikes once, on being given.
+  none,  ///< It says how a device is, or it fires once, on being given.
 };
 
 struct Filter {
@@ -64,13 +64,13 @@ struct Rule {
   // Each action reads its own.
   Duration delay{};
   ibv_wc_status status = IBV_WC_GENERAL_ERR;
-  Victim victim{};
+  Target target{};
   std::string verb;
   int error = ENOMEM;
   bool is_on = false;  ///< The port is up, or the device is plugged in.
   Gid address;
 
-  Occasion occasion() const;
+  Trigger trigger() const;
 };
 
 using Rules = std::vector<Rule>;

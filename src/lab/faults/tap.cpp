@@ -12,36 +12,37 @@ constexpr auto kParticiples = std::to_array<std::string_view>(
 
 }  // namespace
 
-void Tap::pass(Instant now, Parcel parcel, std::span<const Rule* const> strikes, Outlet& outlet) {
+void Tap::pass(Instant now, StoredPacket stored, std::span<const Rule* const> fired,
+               PacketSink& sink) {
   const auto has = [&](Action action) {
-    return std::ranges::count(strikes, action, &Rule::action) > 0;
+    return std::ranges::count(fired, action, &Rule::action) > 0;
   };
   const bool is_lost = has(Action::drop) || held_.size() >= 2 * kMaxHeld;
   Duration delay{};
-  for (const Rule* rule : strikes) {
+  for (const Rule* rule : fired) {
     if (rule->action > Action::delay || (is_lost && rule->action != Action::drop)) continue;
-    append_listed(parcel.comment,
+    append_listed(stored.comment,
                   text("{} by the rule \"{}\"",
                        kParticiples[static_cast<std::size_t>(rule->action)], rule->text));
     delay += rule->delay;
   }
-  if (is_lost) return recorder_ != nullptr ? recorder_->record(parcel) : void();
+  if (is_lost) return recorder_ != nullptr ? recorder_->record(stored) : void();
 
-  parcel.is_corrupt = has(Action::corrupt);
-  if (has(Action::ecn)) parcel.envelope.traffic_class |= kCongestionMet;
-  const bool waits = has(Action::reorder) && !overtakable_.contains(&outlet);
+  stored.is_corrupt = has(Action::corrupt);
+  if (has(Action::ecn)) stored.av.traffic_class |= kCongestionMet;
+  const bool waits = has(Action::reorder) && !overtakable_.contains(&sink);
   const Instant due = now + delay + (waits ? kWaitToBeOvertaken : 0ns);
 
   if (due == now) {
-    emit(now, parcel, outlet);
-    if (has(Action::duplicate)) emit_when_there_is_room(now, {std::move(parcel), &outlet});
-    if (const auto waiting = overtakable_.extract(&outlet))
+    emit(now, stored, sink);
+    if (has(Action::duplicate)) emit_when_there_is_room(now, {std::move(stored), &sink});
+    if (const auto waiting = overtakable_.extract(&sink))
       emit_when_there_is_room(now, std::move(held_.extract(waiting.mapped()).mapped()));
     return;
   }
-  if (has(Action::duplicate)) held_.emplace(due, Held{parcel, &outlet});
-  const auto held = held_.emplace(due, Held{std::move(parcel), &outlet});
-  if (waits && delay == 0ns) overtakable_[&outlet] = held;
+  if (has(Action::duplicate)) held_.emplace(due, Held{stored, &sink});
+  const auto held = held_.emplace(due, Held{std::move(stored), &sink});
+  if (waits && delay == 0ns) overtakable_[&sink] = held;
 }
 
 void Tap::release(Instant now) {
@@ -52,14 +53,14 @@ void Tap::release(Instant now) {
 }
 
 void Tap::emit_when_there_is_room(Instant now, Held held) {
-  if (held.outlet->has_room()) return emit(now, held.parcel, *held.outlet);
+  if (held.sink->has_room()) return emit(now, held.stored, *held.sink);
   held_.emplace(now + kWaitForRoom, std::move(held));
 }
 
-void Tap::emit(Instant now, const Parcel& parcel, Outlet& outlet) {
+void Tap::emit(Instant now, const StoredPacket& stored, PacketSink& sink) {
   if (recorder_ != nullptr)
-    recorder_->record(parcel);  // First, or its answer could be recorded first.
-  outlet.deliver(now, parcel);
+    recorder_->record(stored);  // First, or its answer could be recorded first.
+  sink.deliver(now, stored);
 }
 
 }  // namespace verbena::faults

@@ -8,9 +8,9 @@
 namespace verbena::faults {
 
 /// A packet that can be kept for later.
-struct Parcel {
+struct StoredPacket {
   wire::Header header;
-  Envelope envelope;
+  AddressVector av;
   std::vector<std::uint8_t> payload;
   std::uint32_t mtu = 0;
   bool is_inbound = false;
@@ -19,18 +19,18 @@ struct Parcel {
   std::string comment;
 };
 
-/// Where parcels go on to.
-class Outlet {
+/// Where packets go on to.
+class PacketSink {
  public:
-  virtual ~Outlet() = default;
+  virtual ~PacketSink() = default;
   virtual bool has_room() { return true; }
-  virtual void deliver(Instant now, const Parcel& parcel) = 0;
+  virtual void deliver(Instant now, const StoredPacket& stored) = 0;
 };
 
 class Recorder {
  public:
   virtual ~Recorder() = default;
-  virtual void record(const Parcel& parcel) = 0;
+  virtual void record(const StoredPacket& stored) = 0;
 };
 
 /// Carries out what rules do to packets, and records packets as they go on or are lost.
@@ -47,25 +47,26 @@ class Tap {
   bool is_transparent() const { return recorder_ == nullptr && overtakable_.empty(); }
   bool has_room() const { return held_.size() < kMaxHeld; }
 
-  /// `outlet` must last as long as the tap.
-  void pass(Instant now, Parcel parcel, std::span<const Rule* const> strikes, Outlet& outlet);
-  /// Lets go of the parcels that are due.
+  /// `sink` must last as long as the tap.
+  void pass(Instant now, StoredPacket stored, std::span<const Rule* const> fired, PacketSink& sink);
+  /// Lets go of the packets that are due.
   void release(Instant now);
   Instant next_deadline() const { return held_.empty() ? kNever : held_.begin()->first; }
 
  private:
   struct Held {
-    Parcel parcel;
-    Outlet* outlet;
+    StoredPacket stored;
+    PacketSink* sink;
   };
-  using Shelf = std::multimap<Instant, Held>;
+  using DelayQueue = std::multimap<Instant, Held>;
 
-  void emit(Instant now, const Parcel& parcel, Outlet& outlet);
+  void emit(Instant now, const StoredPacket& stored, PacketSink& sink);
   void emit_when_there_is_room(Instant now, Held held);
 
   Recorder* recorder_;
-  Shelf held_;
-  std::map<const Outlet*, Shelf::iterator> overtakable_;  ///< Each waits for the next to pass it.
+  DelayQueue held_;
+  std::map<const PacketSink*, DelayQueue::iterator>
+      overtakable_;  ///< Each waits for the next to pass it.
 };
 
 }  // namespace verbena::faults

@@ -41,7 +41,7 @@ std::string_view opcode_name(ibv_wr_opcode opcode) {
   const RequestTraits& traits = kRequestTraits[opcode];
   if (traits.is_local) return "";
   if (traits.is_word) return "atomic";
-  if (traits.is_answered) return "read";
+  if (traits.is_rd_atomic) return "read";
   return traits.completes_as == IBV_WC_SEND ? "send" : "write";
 }
 

@@ -21,7 +21,7 @@ bool covers(std::uint64_t start, std::uint64_t length, std::uintptr_t address) {
 
 }  // namespace
 
-Sanitizer::Sanitizer(Memory& memory, std::function<void(Counter)> count)
+Sanitizer::Sanitizer(Dma& memory, std::function<void(Counter)> count)
     : memory_{memory}, count_{std::move(count)} {
   memory_.on_unmapped = [this](std::uintptr_t address) { on_unmapped(address); };
 }
@@ -169,7 +169,7 @@ void Sanitizer::on_destroy(QpContext& qp) {
   feeding_[qp.send_cq] -= qp.capacity.max_send_wr;
   feeding_[qp.receive_cq] -= qp.capacity.max_recv_wr;
   sends_.erase(&qp);
-  if (qp.srq == nullptr) receives_.erase(qp.inbox(0).queue);
+  if (qp.srq == nullptr) receives_.erase(qp.receive_target(0).queue);
 }
 
 void Sanitizer::on_overrun(const CompletionQueue& queue) {

@@ -16,7 +16,7 @@ namespace verbena {
 class Sanitizer {
  public:
   /// `count` hears of each report.
-  Sanitizer(Memory& memory, std::function<void(Counter)> count);
+  Sanitizer(Dma& memory, std::function<void(Counter)> count);
 
   std::uint64_t errors() const { return errors_; }
 
@@ -75,7 +75,7 @@ class Sanitizer {
   void report(Severity severity, std::string_view finding, std::string_view origin,
               const os::Stack& stack);
 
-  Memory& memory_;
+  Dma& memory_;
   std::function<void(Counter)> count_;
   std::uint64_t errors_ = 0;
   std::set<std::tuple<Severity, std::string_view, os::Stack>> reported_;
@@ -87,7 +87,7 @@ class Sanitizer {
   std::map<const QpContext*, std::deque<Send>> sends_;
   std::map<const ReceiveQueue*, std::deque<Posting>> receives_;
   os::Stack last_post_;
-  Buffer<std::uint8_t> scratch_{Gather::kMaxSize};
+  Buffer<std::uint8_t> scratch_{GatherList::kMaxSize};
 };
 
 }  // namespace verbena

@@ -56,7 +56,7 @@ std::string describe_bad_end(pcap_t* pcap, std::uint64_t frames) {
               printable(pcap_geterr(pcap)));
 }
 
-tl::unexpected<Refusal> refuse_without_roce(const Capture& capture, std::uint64_t frames) {
+tl::unexpected<Error> refuse_without_roce(const Capture& capture, std::uint64_t frames) {
   std::string reason = frames == 0
                            ? text("{} has no RoCEv2 in it: it holds no packets", capture.name)
                            : text("{} has no RoCEv2 in it: no BTH behind UDP port 4791 in its {}",

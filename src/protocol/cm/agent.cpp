@@ -13,7 +13,7 @@ Agent::Upkeep::~Upkeep() {
   if (connection.deadline() != kNever) agent_.timers_.emplace(connection.deadline(), handle_);
   if (connection.state() != Connection::State::closed) return;
 
-  const Envelope& to = connection.way().envelope;
+  const AddressVector& to = connection.way().av;
   const auto asker =
       agent_.askers_.find({to.destination, to.destination_lid, connection.peer_id()});
   if (asker != agent_.askers_.end() && asker->second == handle_) agent_.askers_.erase(asker);
@@ -45,7 +45,7 @@ const Connection* Agent::find(Handle handle) const {
 
 std::optional<Handle> Agent::addressee(const Message& message) const {
   const Mad& mad = message.mad;
-  const Envelope& from = message.way.envelope;
+  const AddressVector& from = message.way.av;
   const bool is_request =
       mad.kind() == Mad::Kind::request || mad.kind() == Mad::Kind::lookup_request;
   const bool is_lookup_reply = mad.kind() == Mad::Kind::lookup_reply;
@@ -58,7 +58,7 @@ std::optional<Handle> Agent::addressee(const Message& message) const {
   }
   // Knowing an ID is not enough: the message must come from the connection's peer.
   const Connection* const connection = find(Handle{ours});
-  if (connection == nullptr || connection->way().envelope.destination != from.source ||
+  if (connection == nullptr || connection->way().av.destination != from.source ||
       (connection->peer_id() != 0 && connection->peer_id() != theirs)) {
     return std::nullopt;
   }
@@ -87,7 +87,7 @@ void Agent::handle_stranger(const Message& message) {
         .set(wire::reject::kReason, wire::reject::kInvalidCommId);
   } else if ((mad.kind() == Mad::Kind::request || mad.kind() == Mad::Kind::lookup_request) &&
              size() < kMaxConnections) {
-    const Envelope& from = message.way.envelope;
+    const AddressVector& from = message.way.av;
     const Handle handle = new_handle();
     connections_.try_emplace(handle, outbox, handle, message);
     askers_[{from.source, from.source_lid, mad.get(wire::kSenderId)}] = handle;

@@ -30,8 +30,8 @@ constexpr std::uint8_t kServiceTimeout = 24;  // What Linux asks for: 69 s.
 
 Way Way::reversed() const {
   Way back = *this;
-  std::swap(back.envelope.source, back.envelope.destination);
-  std::swap(back.envelope.source_lid, back.envelope.destination_lid);
+  std::swap(back.av.source, back.av.destination);
+  std::swap(back.av.source_lid, back.av.destination_lid);
   return back;
 }
 
@@ -55,7 +55,7 @@ Connection::Connection(Outbox& outbox, Handle handle, const Message& request)
       peer_id_{request_.get(wire::kSenderId)},
       peer_qpn_{request_.get(wire::request::kQpn)},
       transaction_{request_.transaction()} {
-  way_.envelope.hop_limit = UINT8_MAX;  // What is left of the peer's may not reach back.
+  way_.av.hop_limit = UINT8_MAX;  // What is left of the peer's may not reach back.
   raise(Event::Kind::request, request);
 }
 
@@ -130,17 +130,17 @@ bool Connection::reject(Instant now, std::uint16_t reason, Bytes private_data) {
   const About about = state_ == State::request_received ? About::request
                       : state_ == State::reply_received ? About::reply
                                                         : About::other;
-  Mad rejection = compose(Kind::reject)
-                      .set(kAbout, static_cast<unsigned>(about))
-                      .set(kReason, reason)
-                      .set(kPrivateData, private_data);
+  Mad error = compose(Kind::reject)
+                  .set(kAbout, static_cast<unsigned>(about))
+                  .set(kReason, reason)
+                  .set(kPrivateData, private_data);
   if (state_ == State::request_sent) {
     // We do not know the peer's ID yet, so Linux finds the connection by our GUID.
-    rejection.set(kReason, kTimeout)
+    error.set(kReason, kTimeout)
         .set(kInfoSize, 8)
         .set(kGuidInfo, request_.get<std::uint64_t>(wire::request::kGuid));
   }
-  send_last(now, rejection);
+  send_last(now, error);
   // As in Linux, a request that nobody listened for is forgotten, and its repeat is judged afresh.
   if (reason == kInvalidServiceId) rest_in(State::closed);
   return true;

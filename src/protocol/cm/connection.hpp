@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "base/envelope.hpp"
+#include "base/address_vector.hpp"
 #include "base/time.hpp"
 #include "protocol/wire/mad.hpp"
 
@@ -13,7 +13,7 @@ enum class Handle : std::uint32_t {};
 
 /// The way to the other end's connection manager.
 struct Way {
-  Envelope envelope;
+  AddressVector av;
   bool is_wire = false;
 
   Way reversed() const;

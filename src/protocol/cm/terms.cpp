@@ -98,7 +98,7 @@ Mad make_request(const Proposal& proposal) {
   }
   using namespace wire::request;
   const Terms& terms = proposal.terms;
-  const Envelope& path = proposal.path;
+  const AddressVector& path = proposal.path;
   const bool is_xrc = proposal.transport == Transport::xrc;
   return Mad{Mad::Kind::request}
       .set(kServiceId, service_id)

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "base/envelope.hpp"
+#include "base/address_vector.hpp"
 #include "protocol/wire/mad.hpp"
 
 /// What the two ends tell each other, and how it lies in the messages.
@@ -44,7 +44,7 @@ struct Proposal {
   Endpoint source;
   Endpoint destination;
   Transport transport = Transport::rc;
-  Envelope path;  ///< From the active end.
+  AddressVector path;  ///< From the active end.
   std::uint8_t mtu = 0;
   std::uint8_t ack_timeout = 0;
   std::uint8_t retry_count = 0;

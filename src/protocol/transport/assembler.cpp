@@ -8,11 +8,11 @@ namespace {
 using wire::Operation;
 using wire::Trailer;
 
-tl::unexpected<Rejection> no_receive() {
-  return tl::unexpected{Rejection{Rejection::Kind::no_receive}};
+tl::unexpected<RequestError> no_receive() {
+  return tl::unexpected{RequestError{RequestError::Kind::no_receive}};
 }
 
-tl::unexpected<Rejection> no_such_srq(std::uint32_t srq_number) {
+tl::unexpected<RequestError> no_such_srq(std::uint32_t srq_number) {
   return invalid_request(
       "this process has no SRQ {:#x} in the QP's XRC domain; send the number that "
       "ibv_get_srq_num gave the QP's creator",
@@ -21,28 +21,27 @@ tl::unexpected<Rejection> no_such_srq(std::uint32_t srq_number) {
 
 }  // namespace
 
-Verdict<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number, unsigned needs) {
+RequestResult<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number, unsigned needs) {
   if ((qp.attributes.qp_access_flags & needs) == 0) {
     return invalid_request("qp_access_flags lacks {}; add it on the way to INIT",
                            access_names(needs));
   }
-  if (qp.xrc_inboxes == nullptr) return Accessor{qp.domain, qp.number, needs};
-  const ReceiveQueue* const srq = qp.inbox(srq_number).queue;
+  if (qp.xrc_srqs == nullptr) return Accessor{qp.domain, qp.number, needs};
+  const ReceiveQueue* const srq = qp.receive_target(srq_number).queue;
   if (srq == nullptr) return no_such_srq(srq_number);
   return Accessor{srq->domain(), qp.number, needs};
 }
 
 ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::uint32_t size) {
   const wire::Header& header = packet.header;
-  const Envelope& envelope = *packet.envelope;
-  ibv_wc wc{
-      .opcode = IBV_WC_RECV,
-      .byte_len = size,
-      .src_qp = header.traits().deth ? header.source : qp.attributes.dest_qp_num,
-      .pkey_index = qp.attributes.pkey_index,
-      .slid = envelope.source_lid,
-      .sl = envelope.service_level,
-      .dlid_path_bits = static_cast<std::uint8_t>(envelope.destination_lid & Port::kPathBits)};
+  const AddressVector& av = *packet.av;
+  ibv_wc wc{.opcode = IBV_WC_RECV,
+            .byte_len = size,
+            .src_qp = header.traits().deth ? header.source : qp.attributes.dest_qp_num,
+            .pkey_index = qp.attributes.pkey_index,
+            .slid = av.source_lid,
+            .sl = av.service_level,
+            .dlid_path_bits = static_cast<std::uint8_t>(av.destination_lid & Port::kPathBits)};
   if (header.traits().trailer == Trailer::immediate) {
     wc.wc_flags = IBV_WC_WITH_IMM;
     wc.imm_data = big_endian(header.trailer);
@@ -53,7 +52,7 @@ ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::
   return wc;
 }
 
-Verdict<> Assembler::place(const wire::Packet& packet) {
+RequestResult<> Assembler::place(const wire::Packet& packet) {
   const wire::Header& header = packet.header;
   const wire::OpcodeTraits& traits = header.traits();
   VERBENA_CHECK(check_shape(packet));
@@ -68,7 +67,7 @@ Verdict<> Assembler::place(const wire::Packet& packet) {
   return {};
 }
 
-Verdict<> Assembler::check_shape(const wire::Packet& packet) const {
+RequestResult<> Assembler::check_shape(const wire::Packet& packet) const {
   const wire::OpcodeTraits& traits = packet.header.traits();
   if (operation_ != (traits.first() ? Operation::none : traits.operation)) {
     return invalid_request(
@@ -79,50 +78,51 @@ Verdict<> Assembler::check_shape(const wire::Packet& packet) const {
   if (!packet.fits(qp_.mtu(), traits.last()) || (!traits.first() && packet.size() == 0)) {
     return invalid_request(
         "a packet of {} does not fit the path MTU of {}; give both ends the same",
-        counted(packet.train_mtu != 0 ? packet.train_mtu : packet.size(), "byte"), qp_.mtu());
+        counted(packet.gso_size != 0 ? packet.gso_size : packet.size(), "byte"), qp_.mtu());
   }
   return {};
 }
 
-Verdict<> Assembler::place_send(const wire::Packet& packet) {
-  const ReceiveQueue* const queue = qp_.inbox(srq_number_).queue;
+RequestResult<> Assembler::place_send(const wire::Packet& packet) {
+  const ReceiveQueue* const queue = qp_.receive_target(srq_number_).queue;
   if (queue == nullptr) return no_such_srq(srq_number_);
   const Receive* const receive =
-      qp_.sabotage.finds_no_receive ? nullptr : qp_.claim_receive(srq_number_);
+      qp_.injected.finds_no_receive ? nullptr : qp_.claim_receive(srq_number_);
   if (receive == nullptr) return no_receive();
-  if (qp_.sabotage.receive_status != IBV_WC_SUCCESS) [[unlikely]] {
-    return tl::unexpected{
-        Rejection{Rejection::Kind::operation, qp_.blame_fault(), qp_.sabotage.receive_status}};
+  if (qp_.injected.receive_status != IBV_WC_SUCCESS) [[unlikely]] {
+    return tl::unexpected{RequestError{RequestError::Kind::operation, qp_.fault_reason(),
+                                       qp_.injected.receive_status}};
   }
 
   const bool last = packet.header.traits().last();
   const std::uint64_t size = std::uint64_t{offset_} + packet.size();
   if (size > std::min<std::uint64_t>(receive->capacity, limits::kMessageBytes)) {
     return tl::unexpected{
-        Rejection{Rejection::Kind::invalid_request,
-                  text("the message has {}{}, but the buffer only {}; post a larger one",
-                       last ? "" : "more than ", counted(size, "byte"), receive->capacity),
-                  IBV_WC_LOC_LEN_ERR}};
+        RequestError{RequestError::Kind::invalid_request,
+                     text("the message has {}{}, but the buffer only {}; post a larger one",
+                          last ? "" : "more than ", counted(size, "byte"), receive->capacity),
+                     IBV_WC_LOC_LEN_ERR}};
   }
-  auto stored = qp_.memory.scatter(receive->buffers(), offset_, packet.payload,
-                                   {.domain = queue->domain(), .needs = IBV_ACCESS_LOCAL_WRITE});
+  auto stored = qp_.dma.scatter(receive->buffers(), offset_, packet.payload,
+                                {.domain = queue->domain(), .needs = IBV_ACCESS_LOCAL_WRITE});
   if (!stored) {
-    return tl::unexpected{Rejection{Rejection::Kind::operation, std::move(stored.error().reason),
-                                    IBV_WC_LOC_PROT_ERR}};
+    return tl::unexpected{RequestError{RequestError::Kind::operation,
+                                       std::move(stored.error().reason), IBV_WC_LOC_PROT_ERR}};
   }
   if (packet.header.traits().trailer == Trailer::invalidate) {
-    auto invalidated = qp_.memory.keys.invalidate(packet.header.trailer,
-                                                  {queue->domain(), qp_.number, kRemoteAccess});
+    auto invalidated = qp_.dma.keys.invalidate(packet.header.trailer,
+                                               {queue->domain(), qp_.number, kRemoteAccess});
     if (!invalidated) {
-      return tl::unexpected{Rejection{
-          Rejection::Kind::access, std::move(invalidated.error().reason), IBV_WC_LOC_ACCESS_ERR}};
+      return tl::unexpected{RequestError{RequestError::Kind::access,
+                                         std::move(invalidated.error().reason),
+                                         IBV_WC_LOC_ACCESS_ERR}};
     }
   }
   if (last) complete(packet, IBV_WC_RECV);
   return {};
 }
 
-Verdict<> Assembler::place_write(const wire::Packet& packet) {
+RequestResult<> Assembler::place_write(const wire::Packet& packet) {
   const wire::OpcodeTraits& traits = packet.header.traits();
   auto accessor = remote_accessor(qp_, srq_number_, IBV_ACCESS_REMOTE_WRITE);
   VERBENA_CHECK(accessor);
@@ -133,10 +133,10 @@ Verdict<> Assembler::place_write(const wire::Packet& packet) {
                            target_.length);
   }
   const bool takes_receive = traits.takes_receive();
-  if (takes_receive && (qp_.sabotage.finds_no_receive || qp_.claim_receive(srq_number_) == nullptr))
+  if (takes_receive && (qp_.injected.finds_no_receive || qp_.claim_receive(srq_number_) == nullptr))
     return no_receive();
 
-  auto stored = qp_.memory.scatter({&target_, 1}, offset_, packet.payload, *accessor);
+  auto stored = qp_.dma.scatter({&target_, 1}, offset_, packet.payload, *accessor);
   if (!stored) return access_denied(stored.error());
   if (takes_receive) complete(packet, IBV_WC_RECV_RDMA_WITH_IMM);
   if (traits.last()) qp_.count(Counter::requests_served);

@@ -5,7 +5,7 @@
 namespace verbena {
 
 /// Why a request cannot be carried out.
-struct Rejection {
+struct RequestError {
   enum class Kind : std::uint8_t { no_receive, invalid_request, access, operation };
 
   Kind kind;
@@ -15,21 +15,21 @@ struct Rejection {
 };
 
 template <class T = void>
-using Verdict = tl::expected<T, Rejection>;
+using RequestResult = tl::expected<T, RequestError>;
 
 template <class... Args>
-[[gnu::cold]] tl::unexpected<Rejection> invalid_request(fmt::format_string<Args...> format,
-                                                        Args&&... arguments) {
-  return tl::unexpected{Rejection{Rejection::Kind::invalid_request,
-                                  vtext(format, fmt::make_format_args(arguments...))}};
+[[gnu::cold]] tl::unexpected<RequestError> invalid_request(fmt::format_string<Args...> format,
+                                                           Args&&... arguments) {
+  return tl::unexpected{RequestError{RequestError::Kind::invalid_request,
+                                     vtext(format, fmt::make_format_args(arguments...))}};
 }
 
-[[gnu::cold]] inline tl::unexpected<Rejection> access_denied(Refusal& refusal) {
-  return tl::unexpected{Rejection{Rejection::Kind::access, std::move(refusal.reason)}};
+[[gnu::cold]] inline tl::unexpected<RequestError> access_denied(Error& refusal) {
+  return tl::unexpected{RequestError{RequestError::Kind::access, std::move(refusal.reason)}};
 }
 
 /// The authority with which a request from the peer reaches memory, if the queue pair allows it.
-Verdict<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number, unsigned needs);
+RequestResult<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number, unsigned needs);
 
 /// The completion of a message of `size` bytes that ends with this packet.
 ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::uint32_t size);
@@ -42,14 +42,14 @@ class Assembler {
   bool is_mid_message() const { return operation_ != wire::Operation::none; }
 
   /// Takes the next packet. If no receive is posted, nothing changes and it may be offered again.
-  Verdict<> place(const wire::Packet& packet);
+  RequestResult<> place(const wire::Packet& packet);
 
   void abandon_message() { operation_ = wire::Operation::none; }
 
  private:
-  Verdict<> check_shape(const wire::Packet& packet) const;
-  Verdict<> place_send(const wire::Packet& packet);
-  Verdict<> place_write(const wire::Packet& packet);
+  RequestResult<> check_shape(const wire::Packet& packet) const;
+  RequestResult<> place_send(const wire::Packet& packet);
+  RequestResult<> place_write(const wire::Packet& packet);
   void complete(const wire::Packet& packet, ibv_wc_opcode opcode);
 
   QpContext& qp_;

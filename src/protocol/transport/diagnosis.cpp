@@ -5,7 +5,7 @@
 namespace verbena {
 namespace {
 
-using Kind = Testimony::Kind;
+using Kind = PeerState::Kind;
 using wire::Nak;
 
 const SendWqe& oldest_request(const QpContext& qp) { return qp.sends[qp.sends.head()]; }
@@ -20,7 +20,7 @@ std::string peers_state(const QpSnapshot& peer) {
   return peer.is_port_up ? "" : text("the port of the peer's {} is down", peer.device.view());
 }
 
-bool leads_back(const Envelope& theirs, const Envelope& ours) {
+bool leads_back(const AddressVector& theirs, const AddressVector& ours) {
   if (ours.source_lid == 0)
     return theirs.destination == ours.source && theirs.source == ours.destination;
   return ((theirs.destination_lid ^ ours.source_lid) & ~Port::kPathBits) == 0 &&
@@ -56,7 +56,7 @@ std::string disagreement(const QpContext& qp, const QpSnapshot& peer, Psn oldest
   return "";
 }
 
-std::string peers_trouble(const QpContext& qp, const Testimony& peer, Psn oldest,
+std::string peers_trouble(const QpContext& qp, const PeerState& peer, Psn oldest,
                           std::uint32_t in_flight) {
   switch (peer.kind) {
     case Kind::no_process:
@@ -75,7 +75,7 @@ std::string peers_trouble(const QpContext& qp, const Testimony& peer, Psn oldest
   }
 }
 
-std::string guesses(const QpContext& qp, const Testimony& peer) {
+std::string guesses(const QpContext& qp, const PeerState& peer) {
   std::string list = peer.kind == Kind::found
                          ? "it is ready and agrees with this end, so packets are lost on the way, "
                            "or its process has had no CPU for that long"
@@ -111,7 +111,7 @@ std::string guess_at_nak(Nak code, const SendWqe& wqe) {
 
 std::string diagnose_silence(const QpContext& qp, Psn oldest, std::uint32_t in_flight) {
   if (!qp.port.is_up) return text("the port of {} is down; bring it up", qp.port.name);
-  const Testimony peer = qp.peer_testimony();
+  const PeerState peer = qp.peer_state();
   std::string causes = peers_trouble(qp, peer, oldest, in_flight);
   if (!qp.last_fault.empty())
     append_listed(causes,
@@ -124,19 +124,19 @@ std::string diagnose_silence(const QpContext& qp, Psn oldest, std::uint32_t in_f
 }
 
 std::string diagnose_rnr(const QpContext& qp) {
-  const Testimony peer = qp.peer_testimony();
+  const PeerState peer = qp.peer_state();
   if (peer.qp.last_fault.view().starts_with("rnr"))
     return text("{} sends RNR NAKs by its fault rule \"{}\"", qp.peer(), peer.qp.last_fault.view());
   return text("{} had no receive posted", qp.peer());
 }
 
-Failure diagnose_nak(const QpContext& qp, Nak code) {
+CompletionError diagnose_nak(const QpContext& qp, Nak code) {
   if (code > Nak::remote_operation)
     return {IBV_WC_BAD_RESP_ERR, text("{} sent a NAK with an unknown code", qp.peer())};
   const ibv_wc_status status = code == Nak::invalid_request ? IBV_WC_REM_INV_REQ_ERR
                                : code == Nak::remote_access ? IBV_WC_REM_ACCESS_ERR
                                                             : IBV_WC_REM_OP_ERR;
-  const Testimony peer = qp.peer_testimony();
+  const PeerState peer = qp.peer_state();
   if (peer.qp.last_error.view().empty())
     return {status, text("{} {}", qp.peer(), guess_at_nak(code, oldest_request(qp)))};
 

@@ -14,6 +14,6 @@ std::string diagnose_silence(const QpContext& qp, Psn oldest, std::uint32_t in_f
 std::string diagnose_rnr(const QpContext& qp);
 
 /// What a NAK that ends the connection means for the oldest request.
-Failure diagnose_nak(const QpContext& qp, wire::Nak code);
+CompletionError diagnose_nak(const QpContext& qp, wire::Nak code);
 
 }  // namespace verbena

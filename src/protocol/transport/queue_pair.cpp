@@ -11,7 +11,7 @@ namespace verbena {
 namespace {
 
 /// Whether a packet came back along a path. Any of a port's LIDs will do.
-bool comes_along(const Envelope& path, const Envelope& packet) {
+bool comes_along(const AddressVector& path, const AddressVector& packet) {
   if (path.destination_lid != 0) {
     return ((path.destination_lid ^ packet.source_lid) & ~Port::kPathBits) == 0;
   }
@@ -66,7 +66,7 @@ void QueuePair::halt() {
 }
 
 QpSnapshot QueuePair::snapshot() {
-  const ReceiveQueue* const receives = xrc_inboxes == nullptr ? inbox(0).queue : nullptr;
+  const ReceiveQueue* const receives = xrc_srqs == nullptr ? receive_target(0).queue : nullptr;
   QpSnapshot shot{.number = number,
                   .ordinal = ordinal,
                   .type = type,
@@ -96,20 +96,20 @@ void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
   if (!admits(packet)) return;
   count(Counter::packets_received);
   count(Counter::bytes_received, packet.size());
-  if (packet.envelope->has_met_congestion() && packet.size() > 0) [[unlikely]] {
+  if (packet.av->has_met_congestion() && packet.size() > 0) [[unlikely]] {
     count(Counter::ecn_marks_received);
     if (receiver_) receiver_->note_congestion(now);
   }
   if (packet.header.traits().is_response()) return sender_->handle_response(now, packet);
   if (state() == IBV_QPS_RTR && std::exchange(awaits_first_packet_, false))
     raise(IBV_EVENT_COMM_EST);
-  last_heard = now;
+  last_request_time = now;
   receiver_->handle_request(packet);
 }
 
 void QueuePair::handle_notification(Instant now, const wire::Packet& packet) {
   if (sender_ == nullptr) return count(Counter::dropped_qp_not_ready);
-  if (!comes_along(attributes.path, *packet.envelope)) return count(Counter::dropped_wrong_address);
+  if (!comes_along(attributes.path, *packet.av)) return count(Counter::dropped_wrong_address);
   count(Counter::packets_received);
   count(Counter::cnps_received);
   sender_->handle_notification(now);
@@ -117,7 +117,7 @@ void QueuePair::handle_notification(Instant now, const wire::Packet& packet) {
 
 bool QueuePair::admits(const wire::Packet& packet) {
   const wire::Header& header = packet.header;
-  const Envelope& envelope = *packet.envelope;
+  const AddressVector& av = *packet.av;
   const auto drop = [this](Counter reason) {
     count(reason);
     return false;
@@ -127,14 +127,14 @@ bool QueuePair::admits(const wire::Packet& packet) {
   if (header.traits().is_response() ? sender_ == nullptr : receiver_ == nullptr) {
     return drop(Counter::dropped_qp_not_ready);
   }
-  if (header.destination != kMulticastQpn && !port.is_addressed_by(envelope)) {
+  if (header.destination != kMulticastQpn && !port.is_addressed_by(av)) {
     return drop(Counter::dropped_wrong_address);
   }
   if (type != IBV_QPT_UD) {
     if (attributes.path_mig_state != IBV_MIG_MIGRATED && !follows_migration(packet)) [[unlikely]] {
       return drop(Counter::dropped_wrong_address);
     }
-    if (!comes_along(attributes.path, envelope)) return drop(Counter::dropped_wrong_address);
+    if (!comes_along(attributes.path, av)) return drop(Counter::dropped_wrong_address);
   }
   return pkeys_match(header.pkey, pkey()) || drop(Counter::dropped_bad_pkey);
 }
@@ -144,7 +144,7 @@ bool QueuePair::follows_migration(const wire::Packet& packet) {
   if (!packet.header.migrated) {
     attributes.path_mig_state = IBV_MIG_ARMED;
   } else if (attributes.path_mig_state == IBV_MIG_ARMED) {
-    if (!comes_along(attributes.alternate_path, *packet.envelope)) {
+    if (!comes_along(attributes.alternate_path, *packet.av)) {
       // One event says it. A peer that repeats itself must not fill the event queue.
       if (counters[Counter::dropped_wrong_address] == 0) raise(IBV_EVENT_PATH_MIG_ERR);
       return false;

@@ -30,7 +30,7 @@ class QueuePair : public QpContext {
   Sender* sender() const { return sender_.get(); }
   Receiver* receiver() const { return receiver_.get(); }
 
-  Instant last_heard;  ///< When a request last came.
+  Instant last_request_time;  ///< When a request last came.
 
  private:
   void handle_notification(Instant now, const wire::Packet& packet);

@@ -20,7 +20,7 @@ constexpr std::uint64_t kMaxPacketsInFlight = 1U << 22;
 constexpr std::uint64_t kMaxPacketsInPart = 1U << 20;
 
 /// A long message asks for an acknowledgement about once for each full GSO batch.
-constexpr std::uint64_t kCostBetweenAckRequests = Load{60 * KiB, 15}.cost();
+constexpr std::uint64_t kCostBetweenAckRequests = Volume{60 * KiB, 15}.cost();
 
 std::uint64_t end_of(const SendWqe& wqe) { return wqe.placement.first + wqe.placement.packets; }
 
@@ -43,7 +43,7 @@ Destination Requester::destination() const {
 }
 
 Duration Requester::timeout() const {
-  return RetryTimer::timeout_for(qp_.attributes.timeout, carrier_->min_timeout());
+  return RetryTimer::timeout_for(qp_.attributes.timeout, window_->min_timeout());
 }
 
 // Sending
@@ -53,8 +53,8 @@ bool Requester::has_work() const {
   if (rnr_wait_ends_ != kNever || (is_probing_ && next_ != unacked_)) return false;
   if (next_ - unacked_ >= kMaxPacketsInFlight) return false;
   const SendWqe& wqe = qp_.sends[cursor_];
-  if (wqe.traits().is_answered && answers_awaited_ > 0 &&
-      answers_awaited_ >= qp_.attributes.max_rd_atomic) {
+  if (wqe.traits().is_rd_atomic && rd_atomic_outstanding_ > 0 &&
+      rd_atomic_outstanding_ >= qp_.attributes.max_rd_atomic) {
     return false;
   }
   return cursor_ < started_ || may_start(wqe);
@@ -62,21 +62,21 @@ bool Requester::has_work() const {
 
 bool Requester::may_start(const SendWqe& wqe) const {
   if (qp_.state() != IBV_QPS_RTS) return false;
-  if (wqe.has(IBV_SEND_FENCE) && answers_awaited_ > 0) return false;
+  if (wqe.has(IBV_SEND_FENCE) && rd_atomic_outstanding_ > 0) return false;
   // One message may go beyond the peer's credits: its answer brings news of more.
   return !wqe.traits().takes_receive || !credit_limit_ ||
          receives_started_ <= std::max(*credit_limit_, receives_completed_);
 }
 
-Offer Requester::poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) {
-  if (carrier_ != &carrier) {
+Emitted Requester::poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) {
+  if (window_ != &window) {
     release_window();
-    carrier_ = &carrier;
+    window_ = &window;
   }
   while (qp_.can_send() && has_work()) {
     SendWqe& wqe = qp_.sends[cursor_];
     if (cursor_ == started_) {
-      start(wqe, carrier);
+      start(wqe, window);
       if (failed_) break;
     }
     if (wqe.traits().is_local) {
@@ -84,16 +84,16 @@ Offer Requester::poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& o
       complete_finished();
       continue;
     }
-    const Segment segment = next_segment(wqe, carrier);
+    const Segment segment = next_segment(wqe, window);
     auto made = make_request(qp_, cursor_, segment, psn_of(next_), out);
     if (made) [[likely]]
       return note_sent(now, wqe, segment, out.header);
     fail_at_cursor(std::move(made.error()));
   }
-  return Offer::nothing;
+  return Emitted::nothing;
 }
 
-void Requester::start(SendWqe& wqe, const Carrier& carrier) {
+void Requester::start(SendWqe& wqe, const SendWindow& window) {
   const std::uint32_t mtu = qp_.mtu();
   wqe.placement = {.first = next_, .packets = 0, .part_packets = 1};
   ++started_;
@@ -106,28 +106,29 @@ void Requester::start(SendWqe& wqe, const Carrier& carrier) {
   if (wqe.opcode == IBV_WR_RDMA_READ) {
     // A responder sends all that is asked of it at once, so ask for no more than half a window.
     wqe.placement.part_packets = static_cast<std::uint32_t>(
-        std::clamp<std::uint64_t>(carrier.half_window(mtu), 1, kMaxPacketsInPart));
+        std::clamp<std::uint64_t>(window.half_window(mtu), 1, kMaxPacketsInPart));
   }
 }
 
-Segment Requester::next_segment(const SendWqe& wqe, const Carrier& carrier) const {
+Segment Requester::next_segment(const SendWqe& wqe, const SendWindow& window) const {
   const std::uint64_t mtu = qp_.mtu();
   const std::uint64_t offset = (next_ - wqe.placement.first) * mtu;
   const std::uint64_t most = wqe.opcode == IBV_WR_RDMA_READ
                                  ? (end_of_part(wqe, next_) - next_) * mtu
-                                 : carrier.max_payload(qp_.mtu());
+                                 : window.max_payload(qp_.mtu());
   return {static_cast<std::uint32_t>(offset),
           static_cast<std::uint32_t>(std::min(most, wqe.length - offset))};
 }
 
-Offer Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment, wire::Header& header) {
+Emitted Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment,
+                             wire::Header& header) {
   const std::uint32_t packets = wire::packet_count(segment.size, qp_.mtu());
-  const Load load{segment.size, packets};
-  carrier_->on_sent(now, load);
+  const Volume load{segment.size, packets};
+  window_->on_sent(now, load);
   in_flight_ += load;
   cost_since_ack_request_ += load.cost();
-  header.ack_requested = header.traits().last() || is_probing_ || carrier_->is_full() ||
-                         carrier_->paused_until() > now ||
+  header.ack_requested = header.traits().last() || is_probing_ || window_->is_full() ||
+                         window_->paused_until() > now ||
                          cost_since_ack_request_ >= kCostBetweenAckRequests;
 
   if (next_ == unacked_) timer_.start(now, timeout());
@@ -137,18 +138,18 @@ Offer Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment, wir
     timed_ = next_;
     timed_since_ = now;
   }
-  if (wqe.traits().is_answered) ++answers_awaited_;
+  if (wqe.traits().is_rd_atomic) ++rd_atomic_outstanding_;
   next_ += packets;
   highest_ = std::max(highest_, next_);
   qp_.attributes.sq_psn = psn_of(highest_).value();
   if (next_ == end_of(wqe)) ++cursor_;
 
-  if (!header.ack_requested) return Offer::packet;
+  if (!header.ack_requested) return Emitted::packet;
   cost_since_ack_request_ = 0;
-  return Offer::last_of_burst;
+  return Emitted::last_of_burst;
 }
 
-void Requester::fail_at_cursor(Failure failure) {
+void Requester::fail_at_cursor(CompletionError failure) {
   failed_ = {cursor_, std::move(failure)};
   complete_finished();
 }
@@ -163,7 +164,7 @@ void Requester::handle_response(Instant now, const wire::Packet& packet) {
   }
   const Sequence sequence = unacked_ + static_cast<Sequence>(ahead);
   // The data of a read comes this way, and it is we who choose how fast.
-  const bool is_marked_data = packet.size() > 0 && packet.envelope->has_met_congestion();
+  const bool is_marked_data = packet.size() > 0 && packet.av->has_met_congestion();
   if (is_marked_data) handle_notification(now);
   was_marked_ = header.becn || is_marked_data;
   if (header.traits().operation == Operation::acknowledge) {
@@ -174,7 +175,7 @@ void Requester::handle_response(Instant now, const wire::Packet& packet) {
 }
 
 void Requester::handle_notification(Instant now) {
-  if (carrier_ != nullptr) carrier_->on_notification(now);
+  if (window_ != nullptr) window_->on_notification(now);
 }
 
 void Requester::handle_acknowledgement(Instant now, Sequence sequence, Syndrome syndrome) {
@@ -194,7 +195,7 @@ bool Requester::acknowledge_before(Instant now, Sequence sequence) {
   for (std::uint64_t index = qp_.sends.head(); index < started_; ++index) {
     const SendWqe& wqe = qp_.sends[index];
     if (wqe.placement.first >= sequence) break;
-    if (wqe.traits().is_answered) {
+    if (wqe.traits().is_rd_atomic) {
       reachable = std::max(unacked_, wqe.placement.first);
       break;
     }
@@ -217,7 +218,7 @@ void Requester::handle_rnr_nak(Instant now, Syndrome syndrome) {
   }
   if ((rnr_waited_ += syndrome.rnr_delay()) >= rnr_wait_to_explain_) {
     rnr_wait_to_explain_ *= 8;
-    qp_.notices.explain(
+    qp_.notifier.explain(
         "QP {:#x}: time is going to RNR waits, {:.1f} s so far in {} of {} ms: {}; post receives "
         "there sooner, or lower its min_rnr_timer",
         qp_.number, in_milliseconds(rnr_waited_) / 1000,
@@ -241,11 +242,11 @@ void Requester::handle_result(Instant now, const wire::Packet& packet) {
   const SendWqe& wqe = oldest();
   if (auto stored = store_result(wqe, packet); !stored) return qp_.fail_send(stored.error());
   const Sequence end = unacked_ + wire::packet_count(packet.size(), qp_.mtu());
-  if (end == end_of_part(wqe, unacked_) && end <= next_) --answers_awaited_;
+  if (end == end_of_part(wqe, unacked_) && end <= next_) --rd_atomic_outstanding_;
   advance(now, end);
 }
 
-Attempt Requester::store_result(const SendWqe& wqe, const wire::Packet& packet) {
+WqeResult Requester::store_result(const SendWqe& wqe, const wire::Packet& packet) {
   const bool is_atomic = packet.header.traits().operation == Operation::atomic_acknowledge;
   const bool wants_atomic = wqe.traits().is_word && !wqe.traits().sends_data;
   const std::uint64_t mtu = qp_.mtu();
@@ -254,41 +255,41 @@ Attempt Requester::store_result(const SendWqe& wqe, const wire::Packet& packet) 
       wqe.opcode != IBV_WR_RDMA_READ
           ? 0
           : std::min((end_of_part(wqe, unacked_) - unacked_) * mtu, wqe.length - offset);
-  if (!wqe.traits().is_answered || is_atomic != wants_atomic || packet.size() > owed ||
+  if (!wqe.traits().is_rd_atomic || is_atomic != wants_atomic || packet.size() > owed ||
       !packet.fits(qp_.mtu(), packet.size() == owed)) {
-    return tl::unexpected{
-        Failure{IBV_WC_BAD_RESP_ERR,
-                text("{} answered with opcode {:#x} and {}, which does not fit; check that the "
-                     "path MTUs agree",
-                     qp_.peer(), packet.header.opcode, counted(packet.size(), "byte"))}};
+    return tl::unexpected{CompletionError{
+        IBV_WC_BAD_RESP_ERR,
+        text("{} answered with opcode {:#x} and {}, which does not fit; check that the "
+             "path MTUs agree",
+             qp_.peer(), packet.header.opcode, counted(packet.size(), "byte"))}};
   }
   const std::uint64_t& original = packet.header.original;
   const Bytes result =
       is_atomic ? Bytes{reinterpret_cast<const std::uint8_t*>(&original), sizeof original}
                 : packet.payload;
   auto stored =
-      qp_.memory.scatter(qp_.sends.buffers(qp_.sends.head()), static_cast<std::uint32_t>(offset),
-                         result, {.domain = qp_.domain, .needs = IBV_ACCESS_LOCAL_WRITE});
+      qp_.dma.scatter(qp_.sends.buffers(qp_.sends.head()), static_cast<std::uint32_t>(offset),
+                      result, {.domain = qp_.domain, .needs = IBV_ACCESS_LOCAL_WRITE});
   if (stored) return {};
-  return tl::unexpected{Failure{IBV_WC_LOC_PROT_ERR, std::move(stored.error().reason)}};
+  return tl::unexpected{CompletionError{IBV_WC_LOC_PROT_ERR, std::move(stored.error().reason)}};
 }
 
 /// Everything before `sequence` is done.
 void Requester::advance(Instant now, Sequence sequence) {
   // Packets are not remembered one by one, so they give back an equal share each.
   const std::uint64_t packets = sequence - unacked_;
-  const Load delivered = sequence >= next_ || packets >= in_flight_.packets
-                             ? in_flight_
-                             : Load{in_flight_.bytes * packets / in_flight_.packets, packets};
+  const Volume delivered = sequence >= next_ || packets >= in_flight_.packets
+                               ? in_flight_
+                               : Volume{in_flight_.bytes * packets / in_flight_.packets, packets};
   in_flight_ -= delivered;
   if (timed_since_ != kNever && sequence > timed_) {
     const Duration round_trip = now - std::exchange(timed_since_, kNever);
     timer_.add_round_trip(round_trip);
-    carrier_->on_round_trip(now, round_trip);
+    window_->on_round_trip(now, round_trip);
   } else if (is_probing_) {
     timer_.note_late_answer();
   }
-  carrier_->on_delivered(now, delivered, was_marked_);
+  window_->on_delivered(now, delivered, was_marked_);
   unacked_ = sequence;
   next_ = std::max(next_, sequence);
   retries_ = rnr_retries_ = 0;
@@ -322,7 +323,7 @@ void Requester::handle_timeout(Instant now, bool peer_is_behind) {
 
   const bool timed_out = timer_.expire(now);
   qp_.count(timed_out ? Counter::timeouts : Counter::tail_probes);
-  if (timed_out) carrier_->on_loss(now);
+  if (timed_out) window_->on_loss(now);
   go_back();
   is_probing_ = true;
   if (timed_out && retries_++ >= qp_.attributes.retry_cnt) return give_up();
@@ -330,13 +331,13 @@ void Requester::handle_timeout(Instant now, bool peer_is_behind) {
   // Asking goes through the daemon, and on a crowded machine would slow us until others asked too.
   const bool may_soon_explain =
       2 * retries_ >= qp_.attributes.retry_cnt || timer_.probes() >= kProbesInASecond - 1;
-  if (qp_.witness != nullptr && may_soon_explain) qp_.witness->ask_about_peer(qp_);
+  if (qp_.peer_query != nullptr && may_soon_explain) qp_.peer_query->request_peer_state(qp_);
 }
 
 void Requester::give_up() {
   if (qp_.attributes.path_mig_state == IBV_MIG_ARMED) {
-    qp_.notices.explain("QP {:#x}: {} does not answer, so the QP moves to its alternate path",
-                        qp_.number, qp_.peer());
+    qp_.notifier.explain("QP {:#x}: {} does not answer, so the QP moves to its alternate path",
+                         qp_.number, qp_.peer());
     qp_.attributes.migrate();
     qp_.raise(IBV_EVENT_PATH_MIG);
     retries_ = 0;
@@ -358,14 +359,14 @@ void Requester::explain_long_wait() {
   if (timer_.probes() != kProbesInASecond || (timeout() != 0s && timeout() < kLongTimeout) ||
       std::exchange(has_explained_wait_, true))
     return;
-  qp_.notices.explain("QP {:#x} is still waiting for {} to answer PSN {:#x}: {}", qp_.number,
-                      qp_.peer(), psn_of(unacked_).value(), why_silent());
+  qp_.notifier.explain("QP {:#x} is still waiting for {} to answer PSN {:#x}: {}", qp_.number,
+                       qp_.peer(), psn_of(unacked_).value(), why_silent());
 }
 
 void Requester::describe(QpSnapshot::Requester& out) const {
   out = {psn_of(unacked_).value(),
          static_cast<std::uint32_t>(next_ - unacked_),
-         answers_awaited_,
+         rd_atomic_outstanding_,
          retries_,
          rnr_retries_,
          timer_.round_trip()};
@@ -375,7 +376,7 @@ void Requester::recover_loss(Instant now, Counter cause) {
   if (std::exchange(is_recovering_, true)) return qp_.count(Counter::stale_responses);
   qp_.count(cause);
   timer_.note_loss();
-  carrier_->on_loss(now);
+  window_->on_loss(now);
   go_back();
 }
 
@@ -383,12 +384,12 @@ void Requester::go_back() {
   release_window();
   next_ = unacked_;
   cursor_ = qp_.sends.head();
-  answers_awaited_ = 0;
+  rd_atomic_outstanding_ = 0;
   timed_since_ = kNever;  // An answer could now be to either copy.
 }
 
 void Requester::release_window() {
-  if (carrier_ != nullptr) carrier_->on_abandoned(std::exchange(in_flight_, {}));
+  if (window_ != nullptr) window_->on_abandoned(std::exchange(in_flight_, {}));
 }
 
 }  // namespace verbena

@@ -25,7 +25,7 @@ class Requester final : public Sender {
     return cursor_ != qp_.sends.tail() || failed_ || qp_.state() == IBV_QPS_SQD;
   }
   Destination destination() const override;
-  Offer poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) override;
+  Emitted poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) override;
   bool is_drained() const override { return qp_.sends.head() == started_; }
   void handle_response(Instant now, const wire::Packet& packet) override;
   void handle_notification(Instant now) override;
@@ -39,22 +39,22 @@ class Requester final : public Sender {
   /// A request that failed here. It completes in its turn, and nothing after it starts.
   struct LocalFailure {
     std::uint64_t index;
-    Failure failure;
+    CompletionError failure;
   };
 
   // Sending
   bool may_start(const SendWqe& wqe) const;
-  void start(SendWqe& wqe, const Carrier& carrier);
-  Segment next_segment(const SendWqe& wqe, const Carrier& carrier) const;
-  Offer note_sent(Instant now, const SendWqe& wqe, Segment segment, wire::Header& header);
-  void fail_at_cursor(Failure failure);
+  void start(SendWqe& wqe, const SendWindow& window);
+  Segment next_segment(const SendWqe& wqe, const SendWindow& window) const;
+  Emitted note_sent(Instant now, const SendWqe& wqe, Segment segment, wire::Header& header);
+  void fail_at_cursor(CompletionError failure);
 
   // Answers
   void handle_acknowledgement(Instant now, Sequence sequence, wire::Syndrome syndrome);
   void handle_rnr_nak(Instant now, wire::Syndrome syndrome);
   void handle_nak(Instant now, wire::Nak code);
   void handle_result(Instant now, const wire::Packet& packet);
-  Attempt store_result(const SendWqe& wqe, const wire::Packet& packet);
+  WqeResult store_result(const SendWqe& wqe, const wire::Packet& packet);
   bool acknowledge_before(Instant now, Sequence sequence);
   void advance(Instant now, Sequence sequence);
   void complete_finished();
@@ -73,7 +73,7 @@ class Requester final : public Sender {
 
   QpContext& qp_;
   Psn first_psn_;
-  Carrier* carrier_ = nullptr;  ///< The one last sent through.
+  SendWindow* window_ = nullptr;  ///< The one last sent through.
 
   Sequence unacked_ = 0;
   Sequence next_ = 0;
@@ -82,8 +82,8 @@ class Requester final : public Sender {
   std::uint64_t started_;  ///< Requests before this one have their place in the sequence.
   std::optional<LocalFailure> failed_;
 
-  std::uint32_t answers_awaited_ = 0;  ///< Read and atomic requests in flight.
-  Load in_flight_;
+  std::uint32_t rd_atomic_outstanding_ = 0;  ///< Read and atomic requests in flight.
+  Volume in_flight_;
   bool was_marked_ = false;  ///< The latest response told of congestion.
   std::uint64_t cost_since_ack_request_ = 0;
 

@@ -25,7 +25,7 @@ constexpr Arrival classify(Psn got, Psn expected, bool nak_outstanding) {
 static_assert(classify(Psn{0xFF'FFFF}, Psn{0}, false) == Arrival::duplicate);
 static_assert(classify(Psn{2}, Psn{0xFF'FFFF}, true) == Arrival::drop);
 
-constexpr bool is_answered(Operation operation) {
+constexpr bool is_rd_atomic(Operation operation) {
   return operation != Operation::send && operation != Operation::write;
 }
 
@@ -35,11 +35,11 @@ struct Report {
   ibv_event_type event;
 };
 
-constexpr Report report_for(Rejection::Kind kind) {
+constexpr Report report_for(RequestError::Kind kind) {
   switch (kind) {
-    case Rejection::Kind::access:
+    case RequestError::Kind::access:
       return {Nak::remote_access, IBV_EVENT_QP_ACCESS_ERR};
-    case Rejection::Kind::operation:
+    case RequestError::Kind::operation:
       return {Nak::remote_operation, IBV_EVENT_QP_FATAL};
     default:
       return {Nak::invalid_request, IBV_EVENT_QP_REQ_ERR};
@@ -52,11 +52,11 @@ Responder::Responder(QpContext& qp) : qp_{qp}, expected_{qp.attributes.rq_psn}, 
 
 /// Many queue pairs never serve a read, and the depth can grow later, in SQD.
 void Responder::fit_read_depth() {
-  if (answers_.size() >= qp_.attributes.max_dest_rd_atomic) return;
-  std::vector<Answer> larger(std::bit_ceil<std::size_t>(qp_.attributes.max_dest_rd_atomic));
-  for (std::uint64_t index = oldest_answer(); index < next_answer_; ++index)
-    larger[index & (larger.size() - 1)] = answer_at(index);
-  answers_ = std::move(larger);
+  if (resources_.size() >= qp_.attributes.max_dest_rd_atomic) return;
+  std::vector<Resource> larger(std::bit_ceil<std::size_t>(qp_.attributes.max_dest_rd_atomic));
+  for (std::uint64_t index = oldest_resource(); index < next_resource_; ++index)
+    larger[index & (larger.size() - 1)] = resource_at(index);
+  resources_ = std::move(larger);
 }
 
 // Requests
@@ -81,9 +81,9 @@ void Responder::handle_request(const wire::Packet& packet) {
   }
 }
 
-Verdict<> Responder::execute(const wire::Packet& packet) {
+RequestResult<> Responder::execute(const wire::Packet& packet) {
   const wire::OpcodeTraits& traits = packet.header.traits();
-  if (is_answered(traits.operation)) return execute_answered(packet);
+  if (is_rd_atomic(traits.operation)) return execute_rd_atomic(packet);
   VERBENA_CHECK(assembler_.place(packet));
   expected_ = expected_ + wire::packet_count(packet.size(), qp_.mtu());
   if (traits.last()) ++msn_;
@@ -92,58 +92,58 @@ Verdict<> Responder::execute(const wire::Packet& packet) {
   return {};
 }
 
-Verdict<> Responder::execute_answered(const wire::Packet& packet) {
+RequestResult<> Responder::execute_rd_atomic(const wire::Packet& packet) {
   if (assembler_.is_mid_message()) {
     return invalid_request("opcode {:#x} came in the middle of a message", packet.header.opcode);
   }
-  if (fresh_answers_ >= qp_.attributes.max_dest_rd_atomic) {
+  if (resources_in_use_ >= qp_.attributes.max_dest_rd_atomic) {
     return invalid_request(
         "the peer has more reads and atomics outstanding than max_dest_rd_atomic "
         "({}); make that at least the peer's max_rd_atomic",
         qp_.attributes.max_dest_rd_atomic);
   }
   const Operation operation = packet.header.traits().operation;
-  Answer answer{.operation = operation,
-                .first = expected_,
-                .packets = 1,
-                .msn = msn_ + 1,
-                .resumed_at = expected_,
-                .is_fresh = true};
+  Resource resource{.operation = operation,
+                    .first = expected_,
+                    .packets = 1,
+                    .msn = msn_ + 1,
+                    .resumed_at = expected_,
+                    .is_fresh = true};
   if (operation == Operation::read) {
-    VERBENA_CHECK(prepare_read(packet.header, answer));
-    answer.packets = wire::packet_count(packet.header.length, qp_.mtu());
+    VERBENA_CHECK(prepare_read(packet.header, resource));
+    resource.packets = wire::packet_count(packet.header.length, qp_.mtu());
   } else {
-    VERBENA_CHECK(run_atomic(packet, answer));
+    VERBENA_CHECK(run_atomic(packet, resource));
   }
 
   fit_read_depth();
-  Answer& place = answer_at(next_answer_++);
+  Resource& place = resource_at(next_resource_++);
   set_pending(place, false);
-  place = answer;
+  place = resource;
   set_pending(place, true);
-  ++fresh_answers_;
+  ++resources_in_use_;
   ++msn_;
-  expected_ = expected_ + answer.packets;
+  expected_ = expected_ + resource.packets;
   owes_ack_ = false;  // The answer acknowledges all before it.
   qp_.count(Counter::requests_served);
   return {};
 }
 
-Verdict<> Responder::prepare_read(const wire::Header& header, Answer& answer) {
+RequestResult<> Responder::prepare_read(const wire::Header& header, Resource& resource) {
   auto accessor = remote_accessor(qp_, header.srq_number, IBV_ACCESS_REMOTE_READ);
   VERBENA_CHECK(accessor);
   if (header.length > limits::kMessageBytes) return invalid_request("a read is longer than 2 GiB");
-  answer.domain = accessor->domain;
-  answer.source = {header.address, header.length, header.rkey};
+  resource.domain = accessor->domain;
+  resource.source = {header.address, header.length, header.rkey};
   if (header.length == 0) return {};
-  auto extent = qp_.memory.keys.translate(answer.source, *accessor);
+  auto extent = qp_.dma.keys.translate(resource.source, *accessor);
   if (!extent) return access_denied(extent.error());
   return {};
 }
 
-Verdict<> Responder::run_atomic(const wire::Packet& packet, Answer& answer) {
+RequestResult<> Responder::run_atomic(const wire::Packet& packet, Resource& resource) {
   const wire::Header& header = packet.header;
-  const bool is_write = answer.operation == Operation::atomic_write;
+  const bool is_write = resource.operation == Operation::atomic_write;
   auto accessor = remote_accessor(qp_, header.srq_number,
                                   is_write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_ATOMIC);
   VERBENA_CHECK(accessor);
@@ -154,24 +154,24 @@ Verdict<> Responder::run_atomic(const wire::Packet& packet, Answer& answer) {
   if (is_write && (packet.size() != sizeof(std::uint64_t) || header.length != packet.size())) {
     return invalid_request("an atomic write does not have 8 bytes");
   }
-  auto word = qp_.memory.word(header.address, header.rkey, *accessor);
+  auto word = qp_.dma.word(header.address, header.rkey, *accessor);
   if (!word) return access_denied(word.error());
 
   const std::atomic_ref target{**word};
   if (is_write) {
     target.store(big_endian(Reader{packet.payload}.take<std::uint64_t>()));  // As it was in memory.
-  } else if (answer.operation == Operation::fetch_add) {
-    answer.original = target.fetch_add(header.swap_or_add);
+  } else if (resource.operation == Operation::fetch_add) {
+    resource.original = target.fetch_add(header.swap_or_add);
   } else {
-    answer.original = header.compare;
-    target.compare_exchange_strong(answer.original, header.swap_or_add);
+    resource.original = header.compare;
+    target.compare_exchange_strong(resource.original, header.swap_or_add);
   }
   return {};
 }
 
-void Responder::reject(Rejection rejection) {
-  if (rejection.kind != Rejection::Kind::no_receive) {
-    fatal_ = std::move(rejection);
+void Responder::reject(RequestError error) {
+  if (error.kind != RequestError::Kind::no_receive) {
+    fatal_ = std::move(error);
     return;
   }
   is_nak_outstanding_ = true;
@@ -182,23 +182,23 @@ void Responder::handle_duplicate(const wire::Packet& packet) {
   const wire::Header& header = packet.header;
   const Operation operation = header.traits().operation;
   qp_.count(Counter::duplicate_requests);
-  if (!is_answered(operation)) {
+  if (!is_rd_atomic(operation)) {
     owes_ack_ = true;
     return;
   }
   // One that is too old to be remembered was answered long ago, and is left at that.
-  for (std::uint64_t index = oldest_answer(); index < next_answer_; ++index) {
-    Answer& answer = answer_at(index);
-    const auto skipped = static_cast<std::uint32_t>(header.psn.ahead_of(answer.first));
-    if (answer.operation != operation || skipped >= answer.packets) continue;
+  for (std::uint64_t index = oldest_resource(); index < next_resource_; ++index) {
+    Resource& resource = resource_at(index);
+    const auto skipped = static_cast<std::uint32_t>(header.psn.ahead_of(resource.first));
+    if (resource.operation != operation || skipped >= resource.packets) continue;
     if (operation == Operation::read) {
-      if (wire::packet_count(header.length, qp_.mtu()) > answer.packets - skipped) continue;
-      answer.source = {header.address, header.length, header.rkey};
+      if (wire::packet_count(header.length, qp_.mtu()) > resource.packets - skipped) continue;
+      resource.source = {header.address, header.length, header.rkey};
     }
-    answer.resumed_at = header.psn;
-    answer.sent = 0;
+    resource.resumed_at = header.psn;
+    resource.sent = 0;
     first_pending_ = std::min(first_pending_, index);
-    return set_pending(answer, true);
+    return set_pending(resource, true);
   }
 }
 
@@ -211,33 +211,33 @@ void Responder::note_congestion(Instant now) {
 
 // Responses
 
-void Responder::set_pending(Answer& answer, bool is_pending) {
-  if (std::exchange(answer.is_pending, is_pending)) --pending_answers_;
+void Responder::set_pending(Resource& resource, bool is_pending) {
+  if (std::exchange(resource.is_pending, is_pending)) --pending_responses_;
   if (is_pending) {
-    ++pending_answers_;
-  } else if (std::exchange(answer.is_fresh, false)) {
-    --fresh_answers_;
+    ++pending_responses_;
+  } else if (std::exchange(resource.is_fresh, false)) {
+    --resources_in_use_;
   }
 }
 
-Responder::Answer& Responder::oldest_pending() {
-  first_pending_ = std::max(first_pending_, oldest_answer());
-  while (!answer_at(first_pending_).is_pending) ++first_pending_;
-  return answer_at(first_pending_);
+Responder::Resource& Responder::oldest_pending() {
+  first_pending_ = std::max(first_pending_, oldest_resource());
+  while (!resource_at(first_pending_).is_pending) ++first_pending_;
+  return resource_at(first_pending_);
 }
 
 Receiver::Owes Responder::owes() const {
-  if (pending_answers_ > 0 || owed_nak_ || fatal_ || owes_cnp_) return Owes::response;
+  if (pending_responses_ > 0 || owed_nak_ || fatal_ || owes_cnp_) return Owes::response;
   return owes_ack_ ? Owes::acknowledgement : Owes::nothing;
 }
 
-Offer Responder::poll_transmit(const Carrier& carrier, wire::OutPacket& out) {
+Emitted Responder::poll_transmit(const SendWindow& window, wire::OutPacket& out) {
   if (std::exchange(owes_cnp_, false)) {
     qp_.count(Counter::cnps_sent);
     begin_packet(qp_, wire::kCnpOpcode, Psn{}, out);
     out.header.becn = true;
-  } else if (pending_answers_ > 0) {
-    make_answer(oldest_pending(), carrier, out);
+  } else if (pending_responses_ > 0) {
+    make_response(oldest_pending(), window, out);
   } else if (fatal_) {
     make_fatal_nak(expected_, *fatal_, out);
   } else if (owed_nak_) {
@@ -248,38 +248,38 @@ Offer Responder::poll_transmit(const Carrier& carrier, wire::OutPacket& out) {
   } else if (std::exchange(owes_ack_, false)) {
     make_acknowledgement(expected_ - 1, credits(), out);
   } else {
-    return Offer::nothing;
+    return Emitted::nothing;
   }
-  return Offer::last_of_burst;
+  return Emitted::last_of_burst;
 }
 
-void Responder::make_answer(Answer& answer, const Carrier& carrier, wire::OutPacket& out) {
+void Responder::make_response(Resource& resource, const SendWindow& window, wire::OutPacket& out) {
   const bool has_word =
-      answer.operation == Operation::compare_swap || answer.operation == Operation::fetch_add;
+      resource.operation == Operation::compare_swap || resource.operation == Operation::fetch_add;
   const std::uint32_t size =
-      std::min(answer.source.length - answer.sent, carrier.max_payload(qp_.mtu()));
-  const bool last = answer.sent + size == answer.source.length;
-  const Psn psn = answer.resumed_at + answer.sent / qp_.mtu();
+      std::min(resource.source.length - resource.sent, window.max_payload(qp_.mtu()));
+  const bool last = resource.sent + size == resource.source.length;
+  const Psn psn = resource.resumed_at + resource.sent / qp_.mtu();
   begin_packet(qp_,
                wire::opcode(service_of(qp_.type),
                             has_word ? Operation::atomic_acknowledge : Operation::read_response,
-                            wire::position(answer.sent == 0, last)),
+                            wire::position(resource.sent == 0, last)),
                psn, out);
   out.header.syndrome = credits();
-  out.header.msn = answer.msn;
-  out.header.original = answer.original;
+  out.header.msn = resource.msn;
+  out.header.original = resource.original;
 
-  const Accessor peer{answer.domain, qp_.number, IBV_ACCESS_REMOTE_READ};
-  if (answer.is_fresh) {
-    auto found = qp_.memory.gather({&answer.source, 1}, answer.sent, size, peer, out.payload);
+  const Accessor peer{resource.domain, qp_.number, IBV_ACCESS_REMOTE_READ};
+  if (resource.is_fresh) {
+    auto found = qp_.dma.gather({&resource.source, 1}, resource.sent, size, peer, out.payload);
     if (!found) return make_fatal_nak(psn, access_denied(found.error()).value(), out);
-  } else if (!qp_.memory.gather_again(answer.source, answer.sent, size, peer, out.payload)) {
+  } else if (!qp_.dma.gather_again(resource.source, resource.sent, size, peer, out.payload)) {
     // A duplicate may come after its memory has rightly gone. Only the peer knows if it cares.
     make_acknowledgement(psn, Syndrome::nak(Nak::remote_access), out);
-    return set_pending(answer, false);
+    return set_pending(resource, false);
   }
-  answer.sent += size;
-  if (last) set_pending(answer, false);
+  resource.sent += size;
+  if (last) set_pending(resource, false);
 }
 
 void Responder::make_acknowledgement(Psn psn, Syndrome syndrome, wire::OutPacket& out) {
@@ -289,23 +289,23 @@ void Responder::make_acknowledgement(Psn psn, Syndrome syndrome, wire::OutPacket
   out.header.msn = msn_;
 }
 
-void Responder::make_fatal_nak(Psn psn, const Rejection& rejection, wire::OutPacket& out) {
-  const Report report = report_for(rejection.kind);
+void Responder::make_fatal_nak(Psn psn, const RequestError& error, wire::OutPacket& out) {
+  const Report report = report_for(error.kind);
   make_acknowledgement(psn, Syndrome::nak(report.nak), out);
   qp_.count(Counter::fatal_naks_sent);
-  if (rejection.receive_status != IBV_WC_SUCCESS) {
-    qp_.fail_receive({rejection.receive_status, rejection.reason});
+  if (error.receive_status != IBV_WC_SUCCESS) {
+    qp_.fail_receive({error.receive_status, error.reason});
   } else {
-    qp_.fail(report.event, text("it refused a request from {}: {}", qp_.peer(), rejection.reason));
+    qp_.fail(report.event, text("it refused a request from {}: {}", qp_.peer(), error.reason));
   }
-  qp_.last_error = rejection.reason;
-  if (qp_.witness != nullptr) qp_.witness->tell_about(qp_);
+  qp_.last_error = error.reason;
+  if (qp_.peer_query != nullptr) qp_.peer_query->publish_state(qp_);
 }
 
 /// An SRQ's requests are not one peer's to count on.
 Syndrome Responder::credits() {
-  if (qp_.srq != nullptr || qp_.xrc_inboxes != nullptr) return Syndrome::ack(std::nullopt);
-  return Syndrome::ack(qp_.inbox(0).queue->posted() + (qp_.holds_receive() ? 1 : 0));
+  if (qp_.srq != nullptr || qp_.xrc_srqs != nullptr) return Syndrome::ack(std::nullopt);
+  return Syndrome::ack(qp_.receive_target(0).queue->posted() + (qp_.holds_receive() ? 1 : 0));
 }
 
 }  // namespace verbena

@@ -18,17 +18,17 @@ class Responder final : public Receiver {
   void handle_request(const wire::Packet& packet) override;
   void note_congestion(Instant now) override;
   Owes owes() const override;
-  Offer poll_transmit(const Carrier& carrier, wire::OutPacket& out) override;
+  Emitted poll_transmit(const SendWindow& window, wire::OutPacket& out) override;
 
  private:
   /// A read or an atomic operation, kept so that a duplicate can be answered again.
-  struct Answer {
+  struct Resource {
     wire::Operation operation = wire::Operation::none;
     Psn first;
     std::uint32_t packets = 0;
     std::uint32_t msn = 0;
     std::uint64_t original = 0;  ///< An atomic's result.
-    Domain domain{};
+    PdNumber domain{};
     ibv_sge source{};  ///< What a read asks for, as of its latest request.
     Psn resumed_at;    ///< The PSN of that request.
     std::uint32_t sent = 0;
@@ -37,22 +37,22 @@ class Responder final : public Receiver {
   };
 
   void handle_duplicate(const wire::Packet& packet);
-  Verdict<> execute(const wire::Packet& packet);
-  Verdict<> execute_answered(const wire::Packet& packet);
-  Verdict<> prepare_read(const wire::Header& header, Answer& answer);
-  Verdict<> run_atomic(const wire::Packet& packet, Answer& answer);
-  void reject(Rejection rejection);
+  RequestResult<> execute(const wire::Packet& packet);
+  RequestResult<> execute_rd_atomic(const wire::Packet& packet);
+  RequestResult<> prepare_read(const wire::Header& header, Resource& resource);
+  RequestResult<> run_atomic(const wire::Packet& packet, Resource& resource);
+  void reject(RequestError error);
 
-  Answer& answer_at(std::uint64_t index) { return answers_[index & (answers_.size() - 1)]; }
-  std::uint64_t oldest_answer() const {
-    return next_answer_ - std::min<std::uint64_t>(next_answer_, answers_.size());
+  Resource& resource_at(std::uint64_t index) { return resources_[index & (resources_.size() - 1)]; }
+  std::uint64_t oldest_resource() const {
+    return next_resource_ - std::min<std::uint64_t>(next_resource_, resources_.size());
   }
   void fit_read_depth();
-  void set_pending(Answer& answer, bool is_pending);
-  Answer& oldest_pending();
-  void make_answer(Answer& answer, const Carrier& carrier, wire::OutPacket& out);
+  void set_pending(Resource& resource, bool is_pending);
+  Resource& oldest_pending();
+  void make_response(Resource& resource, const SendWindow& window, wire::OutPacket& out);
   void make_acknowledgement(Psn psn, wire::Syndrome syndrome, wire::OutPacket& out);
-  void make_fatal_nak(Psn psn, const Rejection& rejection, wire::OutPacket& out);
+  void make_fatal_nak(Psn psn, const RequestError& error, wire::OutPacket& out);
   wire::Syndrome credits();
 
   QpContext& qp_;
@@ -63,7 +63,7 @@ class Responder final : public Receiver {
   bool owes_ack_ = false;
   std::optional<wire::Syndrome> owed_nak_;  ///< A sequence or RNR NAK for `expected_`.
   bool is_nak_outstanding_ = false;
-  std::optional<Rejection> fatal_;  ///< Its NAK goes after the answers to earlier requests.
+  std::optional<RequestError> fatal_;  ///< Its NAK goes after the answers to earlier requests.
 
   // Senders differ in what they listen for, so a mark is echoed both ways.
   bool owes_becn_ = false;
@@ -71,11 +71,11 @@ class Responder final : public Receiver {
   Instant next_cnp_;
 
   /// The latest answers, as a ring with running indexes. Its size is a power of two.
-  std::vector<Answer> answers_;
-  std::uint64_t next_answer_ = 0;
+  std::vector<Resource> resources_;
+  std::uint64_t next_resource_ = 0;
   std::uint64_t first_pending_ = 0;  ///< None before this one is pending.
-  std::uint32_t pending_answers_ = 0;
-  std::uint32_t fresh_answers_ = 0;
+  std::uint32_t pending_responses_ = 0;
+  std::uint32_t resources_in_use_ = 0;
 };
 
 }  // namespace verbena

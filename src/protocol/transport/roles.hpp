@@ -1,13 +1,13 @@
 #pragma once
 
-#include "protocol/transport/carrier.hpp"
+#include "protocol/transport/send_window.hpp"
 #include "protocol/verbs/qp_context.hpp"
 #include "protocol/wire/packet.hpp"
 
 namespace verbena {
 
 /// The answer to "have you a packet to send?"
-enum class Offer : std::uint8_t {
+enum class Emitted : std::uint8_t {
   nothing,
   packet,
   last_of_burst,  ///< A packet, after which it is fine to make this queue pair wait.
@@ -15,7 +15,7 @@ enum class Offer : std::uint8_t {
 
 /// Where a packet is going.
 struct Destination {
-  const Envelope* envelope;
+  const AddressVector* av;
   Qpn qpn;
 };
 
@@ -30,7 +30,7 @@ class Sender {
   virtual bool is_stalled() const { return false; }
   /// Where the next packet goes. Ask only while has_work().
   virtual Destination destination() const = 0;
-  virtual Offer poll_transmit(Instant now, Carrier& carrier, wire::OutPacket& out) = 0;
+  virtual Emitted poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) = 0;
   /// Whether every request that it has started is complete.
   virtual bool is_drained() const = 0;
 
@@ -55,8 +55,8 @@ class Receiver {
   /// A router has marked a packet from the peer.
   virtual void note_congestion(Instant /*now*/) {}
   virtual Owes owes() const { return Owes::nothing; }
-  virtual Offer poll_transmit(const Carrier& /*carrier*/, wire::OutPacket& /*out*/) {
-    return Offer::nothing;
+  virtual Emitted poll_transmit(const SendWindow& /*window*/, wire::OutPacket& /*out*/) {
+    return Emitted::nothing;
   }
 };
 
@@ -80,7 +80,7 @@ inline void begin_packet(const QpContext& qp, std::uint8_t opcode, Psn psn, wire
                 .pkey = qp.pkey(),
                 .destination = qp.attributes.dest_qp_num,
                 .psn = psn};
-  out.envelope = &qp.attributes.path;
+  out.av = &qp.attributes.path;
   out.mtu = qp.mtu();
   out.payload.clear();
 }

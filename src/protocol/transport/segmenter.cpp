@@ -31,11 +31,11 @@ constexpr Trailer trailer_of(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_SEND_WITH_INV ? Trailer::invalidate : Trailer::none;
 }
 
-[[gnu::cold]] Attempt failed(ibv_wc_status status, std::string reason) {
-  return tl::unexpected{Failure{status, std::move(reason)}};
+[[gnu::cold]] WqeResult failed(ibv_wc_status status, std::string reason) {
+  return tl::unexpected{CompletionError{status, std::move(reason)}};
 }
 
-Attempt or_fail(Result<> result, ibv_wc_status status) {
+WqeResult or_fail(Result<> result, ibv_wc_status status) {
   if (result) [[likely]]
     return {};
   return failed(status, std::move(result.error().reason));
@@ -43,15 +43,15 @@ Attempt or_fail(Result<> result, ibv_wc_status status) {
 
 }  // namespace
 
-Attempt start_request(QpContext& qp, const SendWqe& wqe) {
+WqeResult start_request(QpContext& qp, const SendWqe& wqe) {
   if (wqe.forced_status != IBV_WC_SUCCESS) [[unlikely]]
-    return failed(wqe.forced_status, qp.blame_fault());
+    return failed(wqe.forced_status, qp.fault_reason());
   const Accessor self{qp.domain, qp.number};
   if (wqe.opcode == IBV_WR_BIND_MW) {
-    return or_fail(qp.memory.keys.bind(wqe.binding, self), IBV_WC_MW_BIND_ERR);
+    return or_fail(qp.dma.keys.bind(wqe.binding, self), IBV_WC_MW_BIND_ERR);
   }
   if (wqe.opcode == IBV_WR_LOCAL_INV) {
-    return or_fail(qp.memory.keys.invalidate(wqe.trailer, self), IBV_WC_MW_BIND_ERR);
+    return or_fail(qp.dma.keys.invalidate(wqe.trailer, self), IBV_WC_MW_BIND_ERR);
   }
   if (wqe.length > qp.port.model.message_bytes) {
     return failed(IBV_WC_LOC_LEN_ERR,
@@ -64,7 +64,7 @@ Attempt start_request(QpContext& qp, const SendWqe& wqe) {
   if (wqe.traits().is_word && wqe.length != sizeof(std::uint64_t)) {
     return failed(IBV_WC_LOC_LEN_ERR, "an atomic operation takes a buffer of exactly 8 bytes");
   }
-  if (wqe.traits().is_answered && qp.attributes.max_rd_atomic == 0) {
+  if (wqe.traits().is_rd_atomic && qp.attributes.max_rd_atomic == 0) {
     return failed(
         IBV_WC_LOC_QP_OP_ERR,
         "max_rd_atomic is 0, which allows no reads or atomics; raise it on the way to RTS");
@@ -72,12 +72,12 @@ Attempt start_request(QpContext& qp, const SendWqe& wqe) {
   return {};
 }
 
-Attempt make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
-                     wire::OutPacket& out) {
+WqeResult make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
+                       wire::OutPacket& out) {
   const SendWqe& wqe = qp.sends[index];
   const RequestTraits& traits = wqe.traits();
-  const bool first = traits.is_answered || segment.offset == 0;
-  const bool last = traits.is_answered || segment.offset + segment.size == wqe.length;
+  const bool first = traits.is_rd_atomic || segment.offset == 0;
+  const bool last = traits.is_rd_atomic || segment.offset + segment.size == wqe.length;
   begin_packet(
       qp,
       wire::opcode(service_of(qp.type), operation_of(wqe.opcode), wire::position(first, last),
@@ -92,21 +92,21 @@ Attempt make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn ps
     const bool swaps = wqe.opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
     header.address = wqe.remote.address + segment.offset;
     header.rkey = wqe.remote.rkey;
-    header.length = traits.is_answered ? segment.size : static_cast<std::uint32_t>(wqe.length);
+    header.length = traits.is_rd_atomic ? segment.size : static_cast<std::uint32_t>(wqe.length);
     header.swap_or_add = swaps ? wqe.remote.swap : wqe.remote.compare_add;
     header.compare = swaps ? wqe.remote.compare_add : 0;
   }
 
-  return traits.sends_data ? gather_segment(qp, index, segment, out.payload) : Attempt{};
+  return traits.sends_data ? gather_segment(qp, index, segment, out.payload) : WqeResult{};
 }
 
-Attempt gather_segment(QpContext& qp, std::uint64_t index, Segment segment, Gather& out) {
+WqeResult gather_segment(QpContext& qp, std::uint64_t index, Segment segment, GatherList& out) {
   if (qp.sends[index].has(IBV_SEND_INLINE)) {
     out.append(qp.sends.inline_data(index).subspan(segment.offset, segment.size));
     return {};
   }
   return or_fail(
-      qp.memory.gather(qp.sends.buffers(index), segment.offset, segment.size, {qp.domain}, out),
+      qp.dma.gather(qp.sends.buffers(index), segment.offset, segment.size, {qp.domain}, out),
       IBV_WC_LOC_PROT_ERR);
 }
 

@@ -5,10 +5,10 @@
 /// What every service does with a send request: check it, and cut it into packets.
 namespace verbena {
 
-using Attempt = tl::expected<void, Failure>;
+using WqeResult = tl::expected<void, CompletionError>;
 
 /// Checks a request that is about to start, and runs it if it is one that sends nothing.
-Attempt start_request(QpContext& qp, const SendWqe& wqe);
+WqeResult start_request(QpContext& qp, const SendWqe& wqe);
 
 /// A stretch of a message.
 struct Segment {
@@ -17,10 +17,10 @@ struct Segment {
 };
 
 /// Makes the packet that carries a segment of the request at `index` or, for a read, asks for it.
-Attempt make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
-                     wire::OutPacket& out);
+WqeResult make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
+                       wire::OutPacket& out);
 
 /// Finds the bytes of a segment of the request at `index`.
-Attempt gather_segment(QpContext& qp, std::uint64_t index, Segment segment, Gather& out);
+WqeResult gather_segment(QpContext& qp, std::uint64_t index, Segment segment, GatherList& out);
 
 }  // namespace verbena

@@ -20,17 +20,17 @@ void UcReceiver::handle_request(const wire::Packet& packet) {
   if (!is_expected || first) assembler_.abandon_message();
   if (!first && !assembler_.is_mid_message()) return;  // The rest of a message that was dropped.
 
-  const Verdict<> verdict = assembler_.place(packet);
+  const RequestResult<> verdict = assembler_.place(packet);
   if (verdict) return;
   assembler_.abandon_message();
-  const Rejection& rejection = verdict.error();
-  if (rejection.receive_status != IBV_WC_SUCCESS) {
-    qp_.fail_receive({rejection.receive_status, rejection.reason});
-  } else if (rejection.kind == Rejection::Kind::no_receive) {
+  const RequestError& error = verdict.error();
+  if (error.receive_status != IBV_WC_SUCCESS) {
+    qp_.fail_receive({error.receive_status, error.reason});
+  } else if (error.kind == RequestError::Kind::no_receive) {
     qp_.count(Counter::dropped_no_receive);
   } else if (qp_.count_first(Counter::dropped_bad_request)) {
-    qp_.notices.explain("QP {:#x} dropped a message from {}: {}", qp_.number, qp_.peer(),
-                        rejection.reason);
+    qp_.notifier.explain("QP {:#x} dropped a message from {}: {}", qp_.number, qp_.peer(),
+                         error.reason);
   }
 }
 
@@ -39,7 +39,7 @@ void DatagramReceiver::handle_request(const wire::Packet& packet) {
   if (packet.size() > qp_.mtu()) return qp_.count(Counter::dropped_bad_request);
   if (header.qkey != qp_.attributes.qkey) {
     if (!qp_.count_first(Counter::dropped_bad_qkey)) return;
-    return qp_.notices.explain(
+    return qp_.notifier.explain(
         "QP {:#x} dropped a datagram from QP {:#x} with Q_Key {:#x}; send with its own, {:#x}",
         qp_.number, header.source, header.qkey, qp_.attributes.qkey);
   }
@@ -58,22 +58,23 @@ void DatagramReceiver::handle_request(const wire::Packet& packet) {
     return qp_.fail_receive({IBV_WC_LOC_PROT_ERR, std::move(stored.error().reason)});
   }
   ibv_wc wc = receive_completion(qp_, packet, size);
-  if (packet.envelope->is_global()) wc.wc_flags |= IBV_WC_GRH;
+  if (packet.av->is_global()) wc.wc_flags |= IBV_WC_GRH;
   if (qp_.port.kind == LinkKind::roce) {
-    wc.sl = packet.envelope->destination.is_ipv4() ? kRoceOverIpv4 : kRoceOverIpv6;
+    wc.sl = packet.av->destination.is_ipv4() ? kRoceOverIpv4 : kRoceOverIpv6;
   }
   qp_.complete_receive(wc, header.solicited);
 }
 
 Result<> DatagramReceiver::store(const Receive& receive, const wire::Packet& packet) {
-  const Accessor self{.domain = qp_.inbox(0).queue->domain(), .needs = IBV_ACCESS_LOCAL_WRITE};
-  if (packet.envelope->is_global()) {
+  const Accessor self{.domain = qp_.receive_target(0).queue->domain(),
+                      .needs = IBV_ACCESS_LOCAL_WRITE};
+  if (packet.av->is_global()) {
     const wire::DatagramPrefix prefix =
-        wire::datagram_prefix(*packet.envelope, packet.header.traits().header_size + packet.size() +
-                                                    wire::padding(packet.size()));
-    VERBENA_CHECK(qp_.memory.scatter(receive.buffers(), 0, prefix, self));
+        wire::datagram_prefix(*packet.av, packet.header.traits().header_size + packet.size() +
+                                              wire::padding(packet.size()));
+    VERBENA_CHECK(qp_.dma.scatter(receive.buffers(), 0, prefix, self));
   }
-  return qp_.memory.scatter(receive.buffers(), wire::kGrhSize, packet.payload, self);
+  return qp_.dma.scatter(receive.buffers(), wire::kGrhSize, packet.payload, self);
 }
 
 }  // namespace verbena

@@ -17,17 +17,17 @@ bool UnreliableSender::has_work() const {
 Destination UnreliableSender::destination() const {
   if (qp_.type != IBV_QPT_UD) return {&qp_.attributes.path, qp_.attributes.dest_qp_num};
   const SendWqe::Datagram& datagram = qp_.sends[qp_.sends.head()].datagram;
-  return {&datagram.envelope, datagram.qpn};
+  return {&datagram.av, datagram.qpn};
 }
 
-Offer UnreliableSender::poll_transmit(Instant /*now*/, Carrier& carrier, wire::OutPacket& out) {
+Emitted UnreliableSender::poll_transmit(Instant /*now*/, SendWindow& window, wire::OutPacket& out) {
   while (has_work()) {
     const SendWqe& wqe = qp_.sends[qp_.sends.head()];
     const Psn psn{qp_.attributes.sq_psn};
     const auto size = static_cast<std::uint32_t>(
-        std::min<std::uint64_t>(wqe.length - sent_, carrier.max_payload(qp_.mtu())));
+        std::min<std::uint64_t>(wqe.length - sent_, window.max_payload(qp_.mtu())));
 
-    Attempt attempt = sent_ == 0 ? start_request(qp_, wqe) : Attempt{};
+    WqeResult attempt = sent_ == 0 ? start_request(qp_, wqe) : WqeResult{};
     if (attempt && wqe.traits().is_local) {
       qp_.complete_send();
       continue;
@@ -46,14 +46,14 @@ Offer UnreliableSender::poll_transmit(Instant /*now*/, Carrier& carrier, wire::O
       sent_ = 0;
       qp_.complete_send();
     }
-    return Offer::last_of_burst;
+    return Emitted::last_of_burst;
   }
-  return Offer::nothing;
+  return Emitted::nothing;
 }
 
 void UnreliableSender::address_datagram(const SendWqe::Datagram& datagram,
                                         wire::OutPacket& out) const {
-  out.envelope = &datagram.envelope;
+  out.av = &datagram.av;
   out.header.destination = datagram.qpn;
   out.header.source = qp_.number;
   out.header.qkey = (datagram.qkey & kControlledQkey) != 0 ? qp_.attributes.qkey : datagram.qkey;

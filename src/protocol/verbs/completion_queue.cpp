@@ -11,10 +11,10 @@ Buffer<Completion> CompletionQueue::make_ring(std::uint32_t entries,
 }
 
 CompletionQueue::CompletionQueue(std::uint32_t entries, const Options& options, EventTarget& target,
-                                 Notices& notices)
+                                 Notifier& notifier)
     : options_{options},
       target_{target},
-      notices_{notices},
+      notifier_{notifier},
       ring_{make_ring(entries, options.storage)} {}
 
 bool CompletionQueue::push(const Completion& completion, bool solicited) {
@@ -23,21 +23,21 @@ bool CompletionQueue::push(const Completion& completion, bool solicited) {
     return false;
 
   at(staged_tail_++) = completion;
-  notices_.unpublished_.join(unpublished_);
+  notifier_.unpublished_.push_back(unpublished_);
   const bool is_urgent = solicited || completion.wc.status != IBV_WC_SUCCESS;
   if (armed_ == Armed::for_any || (armed_ == Armed::for_solicited && is_urgent)) ++awaited_;
   return true;
 }
 
 void CompletionQueue::break_down() {
-  if (!std::exchange(has_overrun_, true)) notices_.raise(target_, IBV_EVENT_CQ_ERR);
+  if (!std::exchange(has_overrun_, true)) notifier_.raise(target_, IBV_EVENT_CQ_ERR);
 }
 
 bool CompletionQueue::make_room() {
   if (!options_.ignore_overrun) {
     break_down();
     target_.on_overrun();
-    notices_.explain(
+    notifier_.explain(
         "CQ {} overran its {} entries (IBV_EVENT_CQ_ERR); poll it more often, or make "
         "it as large as the queues that feed it",
         number(), capacity());
@@ -59,7 +59,7 @@ void CompletionQueue::publish(Instant now) {
   tail_.store(staged_tail_, std::memory_order_release);
   if (awaited_ == 0) return;
 
-  if (event_due_ == kNever) notices_.moderated_.push_back(this);
+  if (event_due_ == kNever) notifier_.moderated_.push_back(this);
   const bool has_enough = moderation_count_ != 0 && awaited_ >= moderation_count_;
   event_due_ = std::min(event_due_, has_enough ? now : now + moderation_period_);
 }
@@ -74,8 +74,8 @@ bool CompletionQueue::notify_if_due(Instant now) {
 }
 
 void CompletionQueue::set_armed(Armed armed) {
-  if (armed_ != Armed::no) --notices_.armed_queues_;
-  if (armed != Armed::no) ++notices_.armed_queues_;
+  if (armed_ != Armed::no) --notifier_.armed_queues_;
+  if (armed != Armed::no) ++notifier_.armed_queues_;
   armed_ = armed;
 }
 
@@ -121,14 +121,14 @@ void CompletionQueue::purge(Qpn qpn) {
   purge_if([qpn](const Completion& completion) { return completion.wc.qp_num == qpn; });
 }
 
-void CompletionQueue::purge(const Occupancy& queue) {
+void CompletionQueue::purge(const SlotCounter& queue) {
   purge_if([&queue](const Completion& completion) { return completion.queue == &queue; });
 }
 
 void CompletionQueue::retire() {
   set_armed(Armed::no);
-  unpublished_.leave();
-  std::erase(notices_.moderated_, this);
+  unpublished_.unlink();
+  std::erase(notifier_.moderated_, this);
 }
 
 }  // namespace verbena

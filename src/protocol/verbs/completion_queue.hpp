@@ -8,14 +8,14 @@
 #include "base/buffer.hpp"
 #include "base/qpn.hpp"
 #include "base/result.hpp"
-#include "protocol/verbs/notices.hpp"
-#include "protocol/verbs/occupancy.hpp"
+#include "protocol/verbs/notifier.hpp"
+#include "protocol/verbs/slot_counter.hpp"
 
 namespace verbena {
 
 struct Completion {
   ibv_wc wc;
-  Occupancy* queue;     ///< Polling this completion frees...
+  SlotCounter* queue;   ///< Polling this completion frees...
   std::uint32_t slots;  ///< ...this many slots of that work queue.
   Instant time;
 };
@@ -35,7 +35,7 @@ class CompletionQueue {
   static Buffer<Completion> make_ring(std::uint32_t entries, std::pmr::memory_resource* storage);
 
   CompletionQueue(std::uint32_t entries, const Options& options, EventTarget& target,
-                  Notices& notices);
+                  Notifier& notifier);
 
   // From any thread.
 
@@ -52,7 +52,7 @@ class CompletionQueue {
   std::uint32_t capacity() const { return static_cast<std::uint32_t>(ring_.size() - 1); }
   std::pmr::memory_resource* storage() const { return options_.storage; }
 
-  /// Adds an entry, which pollers see at the next Notices::publish(). False on overrun.
+  /// Adds an entry, which pollers see at the next Notifier::publish(). False on overrun.
   [[nodiscard]] bool push(const Completion& completion, bool solicited);
   void arm(bool solicited_only);
   /// Raises IBV_EVENT_CQ_ERR, and takes no more entries, as after an overrun.
@@ -63,14 +63,14 @@ class CompletionQueue {
   Result<> resize(std::uint32_t entries, Buffer<Completion>& ring);
   /// Removes the entries of a queue pair, or of a work queue, and frees their slots.
   void purge(Qpn qpn);
-  void purge(const Occupancy& queue);
-  /// Ends its dealings with Notices, before it is destroyed.
+  void purge(const SlotCounter& queue);
+  /// Ends its dealings with Notifier, before it is destroyed.
   void retire();
   /// In a forked child, where the thread that held the pollers' lock no longer exists.
   void forget_pollers() { std::construct_at(&pollers_); }
 
  private:
-  friend class Notices;
+  friend class Notifier;
   enum class Armed : std::uint8_t { no, for_solicited, for_any };
 
   Completion& at(std::uint32_t index) const { return ring_[index & capacity()]; }
@@ -84,7 +84,7 @@ class CompletionQueue {
 
   Options options_;
   EventTarget& target_;
-  Notices& notices_;
+  Notifier& notifier_;
   Buffer<Completion> ring_;
 
   std::mutex pollers_;
@@ -92,7 +92,7 @@ class CompletionQueue {
   std::atomic<std::uint32_t> tail_ = 0;  ///< The end of what is published.
   std::uint32_t staged_tail_ = 0;
   bool has_overrun_ = false;
-  Place<CompletionQueue> unpublished_{this};
+  ListHook<CompletionQueue> unpublished_{this};
 
   Armed armed_ = Armed::no;
   std::uint32_t awaited_ = 0;  ///< Completions since arming that call for the event.

@@ -30,7 +30,7 @@ std::uint32_t KeyTable::add_region(const Region& region) {
   return entry.key;
 }
 
-std::uint32_t KeyTable::add_window(Domain domain, ibv_mw_type type) {
+std::uint32_t KeyTable::add_window(PdNumber domain, ibv_mw_type type) {
   Entry& entry = allocate(type == IBV_MW_TYPE_1 ? Kind::window_1 : Kind::window_2);
   entry.region.domain = domain;
   return entry.key;
@@ -60,7 +60,7 @@ void KeyTable::remove(std::uint32_t key) {
   free_.push_back(index_of(key));
 }
 
-void KeyTable::distrust(std::uintptr_t start, std::size_t length) {
+void KeyTable::mark_unmapped(std::uintptr_t start, std::size_t length) {
   mapped_.for_each_overlap(start, length, [this](std::uint32_t key) {
     entries_[index_of(key)].region.backing = Backing::checked;
   });
@@ -76,7 +76,7 @@ void KeyTable::unbind(Entry& window) {
   window.is_valid = false;
 }
 
-Result<> KeyTable::check_parent(const WindowBinding& binding, Domain domain) const {
+Result<> KeyTable::check_parent(const WindowBinding& binding, PdNumber domain) const {
   const Entry* parent = find(binding.region);
   if (parent == nullptr || parent->kind != Kind::region || parent->region.domain != domain) {
     return refuse(EINVAL, "key {:#x} is not an MR of the window's protection domain",
@@ -168,10 +168,10 @@ Result<Extent> KeyTable::translate(const ibv_sge& range, const Accessor& accesso
                 backer.region.backing};
 }
 
-Refusal KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {
+Error KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {
   const bool is_remote = (accessor.needs & kRemoteAccess) != 0;
   const auto because = [&](int code, const std::string& cause) {
-    return Refusal{code, text("{} {:#x} {}", is_remote ? "rkey" : "lkey", range.lkey, cause)};
+    return Error{code, text("{} {:#x} {}", is_remote ? "rkey" : "lkey", range.lkey, cause)};
   };
   const Entry* entry = find(range.lkey);
   if (entry == nullptr)

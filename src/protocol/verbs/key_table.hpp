@@ -12,7 +12,7 @@
 namespace verbena {
 
 /// Names a protection domain. Numbers are not reused.
-enum class Domain : std::uint32_t {};
+enum class PdNumber : std::uint32_t {};
 
 inline constexpr unsigned kRemoteAccess =
     IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
@@ -31,7 +31,7 @@ struct Extent {
 };
 
 struct Region {
-  Domain domain{};
+  PdNumber domain{};
   std::uint64_t iova = 0;
   std::uintptr_t start = 0;
   std::uint64_t length = 0;
@@ -46,7 +46,7 @@ struct Region {
 
 /// Who presents a key, and which IBV_ACCESS right they need. A local read needs none.
 struct Accessor {
-  Domain domain;
+  PdNumber domain;
   Qpn qpn = 0;
   unsigned needs = 0;
 };
@@ -68,14 +68,14 @@ class KeyTable {
   explicit KeyTable(std::uint32_t seed);
 
   std::uint32_t add_region(const Region& region);
-  std::uint32_t add_window(Domain domain, ibv_mw_type type);
+  std::uint32_t add_window(PdNumber domain, ibv_mw_type type);
   const Region& region(std::uint32_t key) const;
   /// Fails while a window is bound to the region.
   Result<> check_unbound(std::uint32_t key) const;
   void replace_region(std::uint32_t key, const Region& region);
   void remove(std::uint32_t key);
   /// The regions that overlap this range are no longer sure to be mapped.
-  void distrust(std::uintptr_t start, std::size_t length);
+  void mark_unmapped(std::uintptr_t start, std::size_t length);
 
   Result<> bind(const WindowBinding& binding, const Accessor& binder);
   Result<> invalidate(std::uint32_t key, const Accessor& invalidator);
@@ -101,8 +101,8 @@ class KeyTable {
   const Entry* find(std::uint32_t key) const;
   Entry& allocate(Kind kind);
   void unbind(Entry& window);
-  Result<> check_parent(const WindowBinding& binding, Domain domain) const;
-  [[gnu::cold]] Refusal explain(const ibv_sge& range, const Accessor& accessor) const;
+  Result<> check_parent(const WindowBinding& binding, PdNumber domain) const;
+  [[gnu::cold]] Error explain(const ibv_sge& range, const Accessor& accessor) const;
 
   std::uint32_t first_index_;
   std::vector<Entry> entries_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/gather.hpp"
+#include "base/gather_list.hpp"
 
 /// What the device offers. docs/support.md lists these for users.
 namespace verbena::limits {
@@ -21,7 +21,7 @@ inline constexpr std::uint32_t kQueuePairsInGroup = 256;
 
 inline constexpr std::uint32_t kWorkRequests = 32'768;
 inline constexpr std::uint32_t kCompletions = (1U << 22) - 1;
-inline constexpr std::uint32_t kSges = Gather::kMaxPieces;
+inline constexpr std::uint32_t kSges = GatherList::kMaxPieces;
 inline constexpr std::uint32_t kInlineBytes = 1024;
 inline constexpr std::uint32_t kReadDepth = 128;
 inline constexpr std::uint32_t kMessageBytes = 1U << 31;

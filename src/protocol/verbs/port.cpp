@@ -9,18 +9,18 @@ constexpr std::uint8_t kMaxServiceLevel = 15;
 constexpr std::uint32_t kFlowLabelMask = IB_GRH_FLOWLABEL_MASK;
 constexpr std::uint8_t kDefaultHopLimit = 64;
 
-Result<> add_global_route(const Port& port, const ibv_global_route& route, Envelope& envelope) {
+Result<> add_global_route(const Port& port, const ibv_global_route& route, AddressVector& av) {
   const std::vector<GidEntry> table = port.shown_gids();
   if (route.sgid_index >= table.size() || table[route.sgid_index].gid.is_zero()) {
     return refuse(EINVAL, "{} has no GID at index {}; ibv_devinfo -v lists those it has", port.name,
                   route.sgid_index);
   }
-  envelope.source = table[route.sgid_index].gid;
-  envelope.destination = Gid::from_bytes(route.dgid.raw);
-  envelope.flow_label = route.flow_label & kFlowLabelMask;
-  envelope.traffic_class = route.traffic_class;
-  envelope.hop_limit = route.hop_limit;
-  if (!envelope.is_global()) {
+  av.source = table[route.sgid_index].gid;
+  av.destination = Gid::from_bytes(route.dgid.raw);
+  av.flow_label = route.flow_label & kFlowLabelMask;
+  av.traffic_class = route.traffic_class;
+  av.hop_limit = route.hop_limit;
+  if (!av.is_global()) {
     return refuse(EINVAL, "the destination GID is zero; set grh.dgid to the peer's GID");
   }
   return {};
@@ -82,12 +82,12 @@ bool Port::is_local(const Gid& destination) const {
          std::ranges::find(machine_addresses, destination) != machine_addresses.end();
 }
 
-bool Port::is_addressed_by(const Envelope& envelope) const {
-  if ((envelope.destination_lid & ~kPathBits) != lid) return false;
-  return envelope.is_global() ? find_gid(envelope.destination) != nullptr : kind == LinkKind::ib;
+bool Port::is_addressed_by(const AddressVector& av) const {
+  if ((av.destination_lid & ~kPathBits) != lid) return false;
+  return av.is_global() ? find_gid(av.destination) != nullptr : kind == LinkKind::ib;
 }
 
-Result<Envelope> Port::envelope_for(const ibv_ah_attr& path) const {
+Result<AddressVector> Port::av_for(const ibv_ah_attr& path) const {
   if (is_iwarp()) {
     return refuse(EOPNOTSUPP,
                   "iWARP has no address vectors; connect through rdma_cm (for perftest, -R), or "
@@ -95,28 +95,28 @@ Result<Envelope> Port::envelope_for(const ibv_ah_attr& path) const {
   }
   VERBENA_CHECK(check_port_number(path.port_num));
   if (path.sl > kMaxServiceLevel) return refuse(EINVAL, "service level {} is not 0 to 15", path.sl);
-  Envelope envelope{.static_rate = path.static_rate};
-  if (path.is_global != 0) VERBENA_CHECK(add_global_route(*this, path.grh, envelope));
+  AddressVector av{.static_rate = path.static_rate};
+  if (path.is_global != 0) VERBENA_CHECK(add_global_route(*this, path.grh, av));
 
   if (kind == LinkKind::ib) {
     if (path.dlid == 0) return refuse(EINVAL, "dlid is 0; set it to the LID of the peer's port");
-    envelope.source_lid = lid | (path.src_path_bits & kPathBits);
-    envelope.destination_lid = path.dlid;
-    envelope.service_level = path.sl;
-    return envelope;
+    av.source_lid = lid | (path.src_path_bits & kPathBits);
+    av.destination_lid = path.dlid;
+    av.service_level = path.sl;
+    return av;
   }
   if (path.is_global == 0) {
     return refuse(EINVAL,
                   "a RoCE path needs a GID; pass the program a GID index (often -g 0) so that it "
                   "sets is_global, or use --link ib");
   }
-  const Gid& to = envelope.destination;
-  if (to.is_ipv4() != envelope.source.is_ipv4() && !to.is_multicast()) {
+  const Gid& to = av.destination;
+  if (to.is_ipv4() != av.source.is_ipv4() && !to.is_multicast()) {
     return refuse(EINVAL, "GID {} ({}) cannot reach {}; use GIDs of one IP version at both ends",
-                  path.grh.sgid_index, to_string(envelope.source), to_string(to));
+                  path.grh.sgid_index, to_string(av.source), to_string(to));
   }
-  if (envelope.hop_limit == 0) envelope.hop_limit = kDefaultHopLimit;
-  return envelope;
+  if (av.hop_limit == 0) av.hop_limit = kDefaultHopLimit;
+  return av;
 }
 
 Result<> check_port_number(std::uint32_t number) {
@@ -124,13 +124,13 @@ Result<> check_port_number(std::uint32_t number) {
   return {};
 }
 
-std::string destination_of(const Envelope& envelope) {
-  if (envelope.destination_lid != 0) return text("LID {:#x}", envelope.destination_lid);
-  return to_string(envelope.destination);
+std::string destination_of(const AddressVector& av) {
+  if (av.destination_lid != 0) return text("LID {:#x}", av.destination_lid);
+  return to_string(av.destination);
 }
 
-std::string source_of(const Envelope& envelope) {
-  return destination_of({.destination = envelope.source, .destination_lid = envelope.source_lid});
+std::string source_of(const AddressVector& av) {
+  return destination_of({.destination = av.source, .destination_lid = av.source_lid});
 }
 
 }  // namespace verbena

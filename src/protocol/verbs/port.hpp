@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/envelope.hpp"
+#include "base/address_vector.hpp"
 #include "base/result.hpp"
 #include "protocol/verbs/model.hpp"
 
@@ -85,10 +85,10 @@ struct Port {
   bool is_local(const Gid& destination) const;
 
   /// Whether a unicast packet is addressed to this port.
-  bool is_addressed_by(const Envelope& envelope) const;
+  bool is_addressed_by(const AddressVector& av) const;
 
   /// Checks an address vector, and returns what will head the packets sent along it.
-  Result<Envelope> envelope_for(const ibv_ah_attr& path) const;
+  Result<AddressVector> av_for(const ibv_ah_attr& path) const;
 };
 
 Result<> check_port_number(std::uint32_t number);
@@ -98,9 +98,9 @@ constexpr bool pkeys_match(std::uint16_t a, std::uint16_t b) {
   return ((a ^ b) & ~Port::kFullMember) == 0 && ((a | b) & Port::kFullMember) != 0;
 }
 
-/// Where an envelope leads, and where it comes from, for a person: an address or a LID.
-std::string destination_of(const Envelope& envelope);
+/// Where an address vector leads, and where it comes from, for a person: an address or a LID.
+std::string destination_of(const AddressVector& av);
 
-std::string source_of(const Envelope& envelope);
+std::string source_of(const AddressVector& av);
 
 }  // namespace verbena

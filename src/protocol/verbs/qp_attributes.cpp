@@ -100,15 +100,15 @@ class Change {
     return {};
   }
 
-  Result<> path(const ibv_ah_attr& wanted, ibv_ah_attr& vector, Envelope& envelope) const {
-    auto checked_path = port_.envelope_for(wanted);
+  Result<> path(const ibv_ah_attr& wanted, ibv_ah_attr& vector, AddressVector& av) const {
+    auto checked_path = port_.av_for(wanted);
     VERBENA_CHECK(checked_path);
     if (checked_path->destination.is_multicast()) {
       return refuse(EINVAL, "{} is a multicast GID; only UD QPs can send to one",
                     to_string(checked_path->destination));
     }
     vector = wanted;
-    envelope = *checked_path;
+    av = *checked_path;
     return {};
   }
 
@@ -170,7 +170,7 @@ Result<QpAttributes> QpAttributes::changed(const ibv_qp_attr& change, unsigned m
   VERBENA_CHECK(Change(change, mask, port, result).apply());
   if (type != IBV_QPT_UC && type != IBV_QPT_UD) {
     // A reliable sender slows down when routers mark its packets, so it invites them to.
-    for (Envelope* each : {&result.path, &result.alternate_path})
+    for (AddressVector* each : {&result.path, &result.alternate_path})
       each->traffic_class = (each->traffic_class & ~kEcnBits) | kEcnCapable;
   }
   return result;

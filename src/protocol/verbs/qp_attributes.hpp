@@ -6,8 +6,8 @@ namespace verbena {
 
 /// All that ibv_modify_qp sets. It is a value, so a refused change alters nothing.
 struct QpAttributes : ibv_qp_attr {
-  Envelope path;
-  Envelope alternate_path;
+  AddressVector path;
+  AddressVector alternate_path;
   bool has_alternate_path = false;
 
   QpAttributes() : ibv_qp_attr{} {}

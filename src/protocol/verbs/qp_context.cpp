@@ -50,7 +50,7 @@ void QpContext::complete_send() {
   if (const auto completion = sends.complete(IBV_WC_SUCCESS)) push(*send_cq, *completion);
 }
 
-void QpContext::fail_send(const Failure& failure) {
+void QpContext::fail_send(const CompletionError& failure) {
   const SendWqe& wqe = sends[sends.head()];
   const std::string what =
       text("{} of {} (wr_id {:#x}) failed with {}: {}", name(wqe.opcode),
@@ -66,17 +66,17 @@ void QpContext::note_drained() {
   }
 }
 
-Inbox QpContext::inbox(std::uint32_t srq_number) {
-  if (xrc_inboxes == nullptr) return {srq != nullptr ? srq : &own_receives_, receive_cq};
-  const auto found = xrc_inboxes->find(srq_number);
-  return found == xrc_inboxes->end() ? Inbox{} : found->second;
+ReceiveTarget QpContext::receive_target(std::uint32_t srq_number) {
+  if (xrc_srqs == nullptr) return {srq != nullptr ? srq : &own_receives_, receive_cq};
+  const auto found = xrc_srqs->find(srq_number);
+  return found == xrc_srqs->end() ? ReceiveTarget{} : found->second;
 }
 
 const Receive* QpContext::claim_receive(std::uint32_t srq_number) {
   if (holds_receive_) return &held_receive_;
-  ReceiveQueue* const queue = inbox(srq_number).queue;
+  ReceiveQueue* const queue = receive_target(srq_number).queue;
   if (queue == nullptr || queue->posted() == 0) return nullptr;
-  queue->take(held_receive_, notices);
+  queue->take(held_receive_, notifier);
   holds_receive_ = true;
   held_from_srq_ = srq_number;
   return &held_receive_;
@@ -84,14 +84,14 @@ const Receive* QpContext::claim_receive(std::uint32_t srq_number) {
 
 void QpContext::complete_receive(ibv_wc wc, bool solicited) {
   holds_receive_ = false;
-  const auto [queue, completions] = inbox(held_from_srq_);
+  const auto [queue, completions] = receive_target(held_from_srq_);
   if (queue == nullptr) return;  // An XRC SRQ was destroyed in the middle of its message.
   if (wc.status == IBV_WC_SUCCESS) count(Counter::receives_completed);
   wc.wr_id = held_receive_.wr_id;
-  push(*completions, {.wc = wc, .queue = &queue->occupancy(), .slots = 1}, solicited);
+  push(*completions, {.wc = wc, .queue = &queue->slot_counter(), .slots = 1}, solicited);
 }
 
-void QpContext::fail_receive(const Failure& failure) {
+void QpContext::fail_receive(const CompletionError& failure) {
   count(Counter::completion_errors);
   complete_receive({.status = failure.status, .opcode = IBV_WC_RECV}, false);
   enter(IBV_QPS_ERR, text("a receive (wr_id {:#x}) failed with {}: {}", held_receive_.wr_id,
@@ -117,12 +117,12 @@ void QpContext::enter(ibv_qp_state error_state, std::string_view what) {
   attributes.sq_draining = 0;
   has_explained_late_posts_ = false;
   const std::uint32_t flushed = flush();
-  const bool takes_from_srq = srq != nullptr || xrc_inboxes != nullptr;
+  const bool takes_from_srq = srq != nullptr || xrc_srqs != nullptr;
   if (error_state == IBV_QPS_ERR && takes_from_srq) raise(IBV_EVENT_QP_LAST_WQE_REACHED);
   last_error = what;
   if (what.empty()) return;
-  notices.explain("QP {:#x}: {}. The QP is now in {}{}", number, what, name(error_state),
-                  flushed == 0 ? "" : text(", and flushed {}", counted(flushed, "request")));
+  notifier.explain("QP {:#x}: {}. The QP is now in {}{}", number, what, name(error_state),
+                   flushed == 0 ? "" : text(", and flushed {}", counted(flushed, "request")));
 }
 
 std::uint32_t QpContext::flush() {
@@ -145,21 +145,22 @@ void QpContext::settle_errors() {
               overrun_cq_->number()));
   }
   if (flush() > 0 && !std::exchange(has_explained_late_posts_, true)) {
-    notices.explain("QP {:#x} is in {}, so what is posted to it ends in IBV_WC_WR_FLUSH_ERR; {}",
-                    number, name(state()),
-                    state() == IBV_QPS_SQE ? "move it back to RTS" : "reset it and connect again");
+    notifier.explain("QP {:#x} is in {}, so what is posted to it ends in IBV_WC_WR_FLUSH_ERR; {}",
+                     number, name(state()),
+                     state() == IBV_QPS_SQE ? "move it back to RTS" : "reset it and connect again");
   }
   overrun_cq_ = nullptr;
 }
 
 void QpContext::discard_work() {
   if (std::exchange(holds_receive_, false)) {
-    if (ReceiveQueue* queue = inbox(held_from_srq_).queue) queue->occupancy().give_back(1);
+    if (ReceiveQueue* queue = receive_target(held_from_srq_).queue)
+      queue->slot_counter().give_back(1);
   }
   if (send_cq != nullptr) send_cq->purge(number);
   if (receive_cq != nullptr && receive_cq != send_cq) receive_cq->purge(number);
-  if (xrc_inboxes != nullptr) {
-    for (const auto& [srq_number, each] : *xrc_inboxes) each.completions->purge(number);
+  if (xrc_srqs != nullptr) {
+    for (const auto& [srq_number, each] : *xrc_srqs) each.completions->purge(number);
   }
   sends.clear();
   own_receives_.clear();

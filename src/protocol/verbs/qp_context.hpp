@@ -12,22 +12,22 @@ namespace verbena {
 struct QpParts {
   ibv_qp_type type;
   const Port& port;
-  Memory& memory;
-  Notices& notices;
+  Dma& dma;
+  Notifier& notifier;
   EventTarget& events;
-  Domain domain{};
+  PdNumber domain{};
   ibv_qp_cap capacity{};
   bool signal_all = false;
   bool expects_flushes = false;  ///< Stopping it is how its connection ends, and needs no word.
   CompletionQueue* send_cq = nullptr;
   CompletionQueue* receive_cq = nullptr;
   ReceiveQueue* srq = nullptr;
-  const XrcInboxes* xrc_inboxes = nullptr;
+  const XrcSrqs* xrc_srqs = nullptr;
   std::pmr::memory_resource* storage = nullptr;
 };
 
 /// Why a work request did not succeed.
-struct Failure {
+struct CompletionError {
   ibv_wc_status status;
   std::string reason;
 };
@@ -45,15 +45,15 @@ class QpContext : public QpParts {
   SendQueue sends;
   Counters counters;
   Counters* port_counters = nullptr;
-  Witness* witness = nullptr;
+  PeerQuery* peer_query = nullptr;
   std::string last_error;
   std::string last_fault;  ///< The rule that last lost a packet of it, or made it fail.
   /// What a fault rule does to the packet that is being handled.
-  struct Sabotage {
+  struct InjectedError {
     bool finds_no_receive = false;
     ibv_wc_status receive_status = IBV_WC_SUCCESS;
   };
-  Sabotage sabotage;
+  InjectedError injected;
 
   ibv_qp_state state() const { return attributes.qp_state; }
   bool can_receive() const { return state() >= IBV_QPS_RTR && state() <= IBV_QPS_SQE; }
@@ -67,9 +67,9 @@ class QpContext : public QpParts {
   /// "QP 0x10020 at 192.0.2.1": the other end, for a person.
   std::string peer() const;
 
-  std::string blame_fault() const { return text("the fault rule \"{}\" says so", last_fault); }
-  Testimony peer_testimony() const {
-    return witness != nullptr ? witness->hear_about_peer(*this) : Testimony{};
+  std::string fault_reason() const { return text("the fault rule \"{}\" says so", last_fault); }
+  PeerState peer_state() const {
+    return peer_query != nullptr ? peer_query->read_peer_state(*this) : PeerState{};
   }
 
   void count(Counter counter, std::uint64_t amount = 1) {
@@ -81,7 +81,7 @@ class QpContext : public QpParts {
     count(counter);
     return counters[counter] == 1;
   }
-  void raise(ibv_event_type event) { notices.raise(events, event); }
+  void raise(ibv_event_type event) { notifier.raise(events, event); }
 
   Result<> post_send(const ibv_send_wr& request);
   Result<> post_receive(const ibv_recv_wr& request);
@@ -89,19 +89,19 @@ class QpContext : public QpParts {
   /// The oldest send request has succeeded.
   void complete_send();
   /// The oldest send request has failed, which stops the send queue or the whole queue pair.
-  void fail_send(const Failure& failure);
+  void fail_send(const CompletionError& failure);
   /// No request that was started before SQD is still outstanding.
   void note_drained();
 
   /// Where a message lands. Only XRC packets name an SRQ, and they may name one that is not there.
-  Inbox inbox(std::uint32_t srq_number);
+  ReceiveTarget receive_target(std::uint32_t srq_number);
   /// The receive request for the message that is arriving, if one is posted. The queue pair holds
   /// it until it completes; if the message is abandoned, the next one gets it.
   const Receive* claim_receive(std::uint32_t srq_number);
   bool holds_receive() const { return holds_receive_; }
   void complete_receive(ibv_wc wc, bool solicited);
   /// Completes the claimed receive request in error, and stops the queue pair.
-  void fail_receive(const Failure& failure);
+  void fail_receive(const CompletionError& failure);
 
   /// Stops the queue pair for a fault that no completion can report.
   void fail(ibv_event_type event, std::string_view reason);

@@ -2,8 +2,8 @@
 
 #include <infiniband/verbs.h>
 
+#include "base/address_vector.hpp"
 #include "base/counters.hpp"
-#include "base/envelope.hpp"
 #include "base/fixed_text.hpp"
 #include "base/qpn.hpp"
 #include "base/time.hpp"
@@ -29,8 +29,8 @@ struct QpSnapshot {
   FixedText<64> device;
   bool is_port_up;
   ibv_qp_attr attributes;  ///< With its capacities.
-  Envelope path;
-  Envelope alternate_path;
+  AddressVector path;
+  AddressVector alternate_path;
   std::uint64_t send_head;
   std::uint64_t send_tail;
   std::uint32_t send_slots_used;
@@ -44,7 +44,7 @@ struct QpSnapshot {
 };
 
 /// What is known of the other end of a connection.
-struct Testimony {
+struct PeerState {
   enum class Kind : std::uint8_t { unknown, no_process, process_ended, no_such_qp, found };
   Kind kind = Kind::unknown;
   std::string process;  ///< "rping (pid 1234)".
@@ -53,13 +53,13 @@ struct Testimony {
 
 /// Knows both ends of a connection, where both are on this fabric. It never waits for the other
 /// process, so a question must be asked some time before its answer is needed.
-class Witness {
+class PeerQuery {
  public:
-  virtual ~Witness() = default;
-  virtual void ask_about_peer(const QpContext& qp) = 0;
-  virtual Testimony hear_about_peer(const QpContext& qp) = 0;
+  virtual ~PeerQuery() = default;
+  virtual void request_peer_state(const QpContext& qp) = 0;
+  virtual PeerState read_peer_state(const QpContext& qp) = 0;
   /// Answers before the peer has asked.
-  virtual void tell_about(const QpContext& qp) = 0;
+  virtual void publish_state(const QpContext& qp) = 0;
 };
 
 }  // namespace verbena

@@ -16,20 +16,20 @@ Result<> ReceiveQueue::post(const ibv_recv_wr& request) {
                   request.num_sge, max_sge_);
   }
   if (count > 0 && request.sg_list == nullptr) return refuse(EINVAL, "sg_list is NULL");
-  if (occupancy_.used() >= depth()) {
+  if (slots_.used() >= depth()) {
     return refuse(ENOMEM,
                   "the receive queue is full: of its {}, {} wait for a message and {} to be "
                   "polled; poll the CQ, or create a deeper queue",
                   counted(depth(), "slot"), posted_, depth() - posted_);
   }
   const std::uint32_t index = slot(posted_++);
-  occupancy_.take();
+  slots_.take();
   ring_.requests[index] = {request.wr_id, count};
   std::copy_n(request.sg_list, count, sges_at(ring_, index).begin());
   return {};
 }
 
-void ReceiveQueue::take(Receive& receive, Notices& notices) {
+void ReceiveQueue::take(Receive& receive, Notifier& notifier) {
   const Ring::Request& request = ring_.requests[oldest_];
   receive.wr_id = request.wr_id;
   receive.sge_count = 0;
@@ -42,19 +42,18 @@ void ReceiveQueue::take(Receive& receive, Notices& notices) {
   ++head_;
   if (--posted_ < limit_) {
     limit_ = 0;
-    notices.raise(*limit_target_, IBV_EVENT_SRQ_LIMIT_REACHED);
+    notifier.raise(*limit_target_, IBV_EVENT_SRQ_LIMIT_REACHED);
   }
 }
 
 void ReceiveQueue::clear() {
-  occupancy_.give_back(posted_);
+  slots_.give_back(posted_);
   posted_ = 0;
 }
 
 Result<> ReceiveQueue::resize(Ring& ring) {
-  if (occupancy_.used() > ring.requests.size()) {
-    return refuse(EINVAL, "it holds {}, more than its new size",
-                  counted(occupancy_.used(), "request"));
+  if (slots_.used() > ring.requests.size()) {
+    return refuse(EINVAL, "it holds {}, more than its new size", counted(slots_.used(), "request"));
   }
   for (std::uint32_t nth = 0; nth < posted_; ++nth) {
     ring.requests[nth] = ring_.requests[slot(nth)];

@@ -4,8 +4,8 @@
 #include <unordered_map>
 
 #include "protocol/verbs/completion_queue.hpp"
+#include "protocol/verbs/dma.hpp"
 #include "protocol/verbs/limits.hpp"
-#include "protocol/verbs/memory.hpp"
 
 namespace verbena {
 
@@ -35,21 +35,21 @@ class ReceiveQueue {
     Buffer<ibv_sge> sges;
   };
 
-  ReceiveQueue(Domain domain, std::uint32_t depth, std::uint32_t max_sge,
+  ReceiveQueue(PdNumber domain, std::uint32_t depth, std::uint32_t max_sge,
                std::pmr::memory_resource* storage = nullptr)
       : domain_{domain}, max_sge_{max_sge}, ring_{depth, max_sge, storage} {}
 
-  Domain domain() const { return domain_; }
+  PdNumber domain() const { return domain_; }
   std::uint32_t depth() const { return static_cast<std::uint32_t>(ring_.requests.size()); }
   std::uint32_t max_sge() const { return max_sge_; }
   std::uint32_t posted() const { return posted_; }
   /// How many requests have ever been taken.
   std::uint64_t head() const { return head_; }
-  Occupancy& occupancy() { return occupancy_; }
+  SlotCounter& slot_counter() { return slots_; }
 
   Result<> post(const ibv_recv_wr& request);
   /// Takes the oldest request. There must be one.
-  void take(Receive& receive, Notices& notices);
+  void take(Receive& receive, Notifier& notifier);
   /// Forgets what is posted, without completions.
   void clear();
   /// Moves the requests into `ring`, which gets the old storage in exchange.
@@ -65,24 +65,24 @@ class ReceiveQueue {
     return ring.sges.slice(std::size_t{index} * max_sge_, max_sge_);
   }
 
-  Domain domain_;
+  PdNumber domain_;
   std::uint32_t max_sge_;
   Ring ring_;
   std::uint64_t head_ = 0;
   std::uint32_t oldest_ = 0;
   std::uint32_t posted_ = 0;
-  Occupancy occupancy_;
+  SlotCounter slots_;
   std::uint32_t limit_ = 0;
   EventTarget* limit_target_ = nullptr;
 };
 
 /// A receive queue, and the CQ in which its requests complete.
-struct Inbox {
+struct ReceiveTarget {
   ReceiveQueue* queue = nullptr;
   CompletionQueue* completions = nullptr;
 };
 
 /// The SRQs of an XRC domain in this process, by the numbers that packets name them with.
-using XrcInboxes = std::unordered_map<std::uint32_t, Inbox>;
+using XrcSrqs = std::unordered_map<std::uint32_t, ReceiveTarget>;
 
 }  // namespace verbena

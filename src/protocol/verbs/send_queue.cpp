@@ -54,7 +54,7 @@ Result<> SendQueue::post(const ibv_send_wr& request) {
   if ((request.send_flags & IBV_SEND_IP_CSUM) != 0) {
     return refuse(EOPNOTSUPP, "the device offloads no IP checksums; leave out IBV_SEND_IP_CSUM");
   }
-  if (occupancy_.used() >= capacity_.max_send_wr) return refuse_full();
+  if (slots_.used() >= capacity_.max_send_wr) return refuse_full();
 
   SendWqe& wqe = (*this)[tail_];
   wqe.wr_id = request.wr_id;
@@ -64,7 +64,7 @@ Result<> SendQueue::post(const ibv_send_wr& request) {
   VERBENA_CHECK(store_buffers(request, wqe));
   VERBENA_CHECK(store_target(request, wqe));
   ++tail_;
-  occupancy_.take();
+  slots_.take();
   return {};
 }
 
@@ -111,7 +111,7 @@ Result<> SendQueue::store_target(const ibv_send_wr& request, SendWqe& wqe) const
   if (type_ == IBV_QPT_UD) {
     const auto& [handle, qpn, qkey] = request.wr.ud;
     if (handle == nullptr) return refuse(EINVAL, "wr.ud.ah is NULL; make one with ibv_create_ah");
-    wqe.datagram = {static_cast<const AddressHandle*>(handle)->envelope, qpn & kMax24Bits, qkey};
+    wqe.datagram = {static_cast<const AddressHandle*>(handle)->av, qpn & kMax24Bits, qkey};
   } else if (wqe.opcode == IBV_WR_BIND_MW) {
     return store_binding(request, wqe);
   } else if (wqe.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
@@ -144,7 +144,7 @@ Result<> SendQueue::refuse_full() const {
 
 void SendQueue::unpost(std::uint32_t count) {
   tail_ -= count;
-  occupancy_.give_back(count);
+  slots_.give_back(count);
 }
 
 std::optional<Completion> SendQueue::complete(ibv_wc_status status) {
@@ -155,12 +155,12 @@ std::optional<Completion> SendQueue::complete(ibv_wc_status status) {
                            .status = status,
                            .opcode = wqe.traits().completes_as,
                            .byte_len = static_cast<std::uint32_t>(wqe.length)},
-                    .queue = &occupancy_,
+                    .queue = &slots_,
                     .slots = std::exchange(silent_, 0)};
 }
 
 void SendQueue::clear() {
-  occupancy_.give_back(occupancy_.used());
+  slots_.give_back(slots_.used());
   head_ = tail_;
   silent_ = 0;
 }

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "protocol/verbs/completion_queue.hpp"
-#include "protocol/verbs/memory.hpp"
+#include "protocol/verbs/dma.hpp"
 #include "protocol/verbs/work_request.hpp"
 
 namespace verbena {
@@ -17,7 +17,7 @@ class SendQueue {
 
   std::uint64_t head() const { return head_; }
   std::uint64_t tail() const { return tail_; }
-  std::uint32_t slots_used() const { return occupancy_.used(); }
+  std::uint32_t slots_used() const { return slots_.used(); }
   bool empty() const { return head_ == tail_; }
   SendWqe& operator[](std::uint64_t index) const { return wqes_[index & (wqes_.size() - 1)]; }
   Sges buffers(std::uint64_t index) const { return data(index).first((*this)[index].sge_count); }
@@ -53,7 +53,7 @@ class SendQueue {
   std::uint64_t head_ = 0;
   std::uint64_t tail_ = 0;
   std::uint32_t silent_ = 0;  ///< Finished without a completion, and still holding their slots.
-  Occupancy occupancy_;
+  SlotCounter slots_;
 };
 
 }  // namespace verbena

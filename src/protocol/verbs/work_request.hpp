@@ -2,14 +2,14 @@
 
 #include <array>
 
-#include "base/envelope.hpp"
+#include "base/address_vector.hpp"
 #include "protocol/verbs/key_table.hpp"
 
 namespace verbena {
 
 /// An address handle, as the program holds it.
 struct AddressHandle : ibv_ah {
-  Envelope envelope;
+  AddressVector av;
 };
 
 /// One row for each opcode of a send request.
@@ -20,7 +20,7 @@ struct RequestTraits {
   ibv_wc_opcode completes_as = IBV_WC_SEND;
   bool sends_data = false;     ///< Its buffers are read, so they may be inline.
   bool takes_receive = false;  ///< It uses up a receive request at the peer.
-  bool is_answered = false;    ///< It has a response of its own, and counts against the read depth.
+  bool is_rd_atomic = false;   ///< It has a response of its own, and counts against the read depth.
   bool is_word = false;        ///< It moves exactly eight bytes.
   bool is_local = false;       ///< It sends nothing.
 };
@@ -35,15 +35,19 @@ inline constexpr auto kRequestTraits = [] {
       .services = connected, .completes_as = IBV_WC_RDMA_WRITE, .sends_data = true};
   rows[IBV_WR_RDMA_WRITE_WITH_IMM].takes_receive = true;
   rows[IBV_WR_RDMA_READ] = {
-      .services = reliable, .completes_as = IBV_WC_RDMA_READ, .is_answered = true};
-  rows[IBV_WR_ATOMIC_CMP_AND_SWP] = {
-      .services = reliable, .completes_as = IBV_WC_COMP_SWAP, .is_answered = true, .is_word = true};
-  rows[IBV_WR_ATOMIC_FETCH_AND_ADD] = {
-      .services = reliable, .completes_as = IBV_WC_FETCH_ADD, .is_answered = true, .is_word = true};
+      .services = reliable, .completes_as = IBV_WC_RDMA_READ, .is_rd_atomic = true};
+  rows[IBV_WR_ATOMIC_CMP_AND_SWP] = {.services = reliable,
+                                     .completes_as = IBV_WC_COMP_SWAP,
+                                     .is_rd_atomic = true,
+                                     .is_word = true};
+  rows[IBV_WR_ATOMIC_FETCH_AND_ADD] = {.services = reliable,
+                                       .completes_as = IBV_WC_FETCH_ADD,
+                                       .is_rd_atomic = true,
+                                       .is_word = true};
   rows[IBV_WR_ATOMIC_WRITE] = {.services = reliable,
                                .completes_as = IBV_WC_ATOMIC_WRITE,
                                .sends_data = true,
-                               .is_answered = true,
+                               .is_rd_atomic = true,
                                .is_word = true};
   rows[IBV_WR_BIND_MW] = {.services = connected, .completes_as = IBV_WC_BIND_MW, .is_local = true};
   rows[IBV_WR_LOCAL_INV] = {
@@ -68,7 +72,7 @@ struct SendWqe {
     std::uint64_t swap;
   };
   struct Datagram {
-    Envelope envelope;
+    AddressVector av;
     Qpn qpn;
     std::uint32_t qkey;
   };

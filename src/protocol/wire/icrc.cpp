@@ -17,11 +17,11 @@ constexpr unsigned kRouteHeaderSize = 8;  // Ones stand in for InfiniBand's loca
 
 /// The CRC of the packet, behind headers in which all that a router may change is ones.
 uint32_t compute(const Flow& flow, uint16_t identification, Bytes transport) {
-  const Envelope masked{.source = flow.source,
-                        .destination = flow.destination,
-                        .flow_label = ~0U,
-                        .traffic_class = 0xFF,
-                        .hop_limit = 0xFF};
+  const AddressVector masked{.source = flow.source,
+                             .destination = flow.destination,
+                             .flow_label = ~0U,
+                             .traffic_class = 0xFF,
+                             .hop_limit = 0xFF};
   const std::size_t udp_size = kUdpHeaderSize + transport.size() + kIcrcSize;
 
   alignas(16) std::array<std::uint8_t, kRouteHeaderSize + kGrhSize + kUdpHeaderSize + kBthSize>

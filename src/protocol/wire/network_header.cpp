@@ -13,7 +13,7 @@ constexpr unsigned kIpv4ChecksumAt = 10;
 constexpr uint8_t kNextIsUdp = 17;
 constexpr uint8_t kNextIsBth = 0x1B;
 
-Envelope parse_ipv4(Bytes header) {
+AddressVector parse_ipv4(Bytes header) {
   Reader addresses{header.last(8)};
   return {.source = Gid::from_ipv4(addresses.take<uint32_t>()),
           .destination = Gid::from_ipv4(addresses.take<uint32_t>()),
@@ -21,7 +21,7 @@ Envelope parse_ipv4(Bytes header) {
           .hop_limit = header[8]};
 }
 
-Envelope parse_grh(std::span<const uint8_t, kGrhSize> header) {
+AddressVector parse_grh(std::span<const uint8_t, kGrhSize> header) {
   const auto word = Reader{header}.take<uint32_t>();
   return {.source = Gid::from_bytes(header.subspan<8, 16>()),
           .destination = Gid::from_bytes(header.last<16>()),
@@ -40,47 +40,47 @@ uint16_t internet_checksum(Bytes words) {
   return static_cast<uint16_t>(~sum);
 }
 
-void encode_ipv4(const Envelope& envelope, uint16_t identification, std::size_t udp_size,
+void encode_ipv4(const AddressVector& av, uint16_t identification, std::size_t udp_size,
                  MutableBytes out) {
   Writer writer{out};
   writer.put<uint8_t>(kIpv4WithoutOptions);
-  writer.put<uint8_t>(envelope.traffic_class);
+  writer.put<uint8_t>(av.traffic_class);
   writer.put<uint16_t>(static_cast<uint16_t>(kIpv4HeaderSize + udp_size));
   writer.put<uint16_t>(identification);
   writer.put<uint16_t>(kDontFragment);
-  writer.put<uint8_t>(envelope.hop_limit);
+  writer.put<uint8_t>(av.hop_limit);
   writer.put<uint8_t>(kNextIsUdp);
   writer.put<uint16_t>(0);
-  writer.put<uint32_t>(envelope.source.ipv4());
-  writer.put<uint32_t>(envelope.destination.ipv4());
+  writer.put<uint32_t>(av.source.ipv4());
+  writer.put<uint32_t>(av.destination.ipv4());
 }
 
-void encode_grh(const Envelope& envelope, std::size_t payload_size, MutableBytes out) {
+void encode_grh(const AddressVector& av, std::size_t payload_size, MutableBytes out) {
   Writer writer{out};
-  writer.put<uint32_t>(6U << 28 | uint32_t{envelope.traffic_class} << 20 |
-                       (envelope.flow_label & kFlowLabelMask));
+  writer.put<uint32_t>(6U << 28 | uint32_t{av.traffic_class} << 20 |
+                       (av.flow_label & kFlowLabelMask));
   writer.put<uint16_t>(static_cast<uint16_t>(payload_size));
-  writer.put<uint8_t>(envelope.source_lid != 0 ? kNextIsBth : kNextIsUdp);
-  writer.put<uint8_t>(envelope.hop_limit);
-  writer.put_bytes(envelope.source.bytes);
-  writer.put_bytes(envelope.destination.bytes);
+  writer.put<uint8_t>(av.source_lid != 0 ? kNextIsBth : kNextIsUdp);
+  writer.put<uint8_t>(av.hop_limit);
+  writer.put_bytes(av.source.bytes);
+  writer.put_bytes(av.destination.bytes);
 }
 
-DatagramPrefix datagram_prefix(const Envelope& envelope, std::size_t transport_size) {
+DatagramPrefix datagram_prefix(const AddressVector& av, std::size_t transport_size) {
   DatagramPrefix prefix{};
-  const bool is_roce = envelope.source_lid == 0;
+  const bool is_roce = av.source_lid == 0;
   const std::size_t size = (is_roce ? kUdpHeaderSize : 0) + transport_size + kIcrcSize;
-  if (is_roce && envelope.destination.is_ipv4()) {
+  if (is_roce && av.destination.is_ipv4()) {
     const MutableBytes header = MutableBytes{prefix}.last(kIpv4HeaderSize);
-    encode_ipv4(envelope, 0, size, header);
+    encode_ipv4(av, 0, size, header);
     Writer{header.subspan(kIpv4ChecksumAt)}.put<uint16_t>(internet_checksum(header));
   } else {
-    encode_grh(envelope, size, prefix);
+    encode_grh(av, size, prefix);
   }
   return prefix;
 }
 
-std::optional<Envelope> parse_prefix(std::span<const uint8_t, kGrhSize> prefix) {
+std::optional<AddressVector> parse_prefix(std::span<const uint8_t, kGrhSize> prefix) {
   const Bytes ipv4 = prefix.last<kIpv4HeaderSize>();
   if (ipv4[0] == kIpv4WithoutOptions && internet_checksum(ipv4) == 0) return parse_ipv4(ipv4);
   if (prefix[0] >> 4 == 6) return parse_grh(prefix);

@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "base/envelope.hpp"
+#include "base/address_vector.hpp"
 
 namespace verbena::wire {
 
@@ -18,19 +18,19 @@ inline constexpr std::uint32_t kFlowLabelMask = 0xF'FFFF;
 std::uint16_t internet_checksum(Bytes words);
 
 /// Writes the IPv4 header of a UDP datagram that may not be fragmented, with a zero checksum.
-void encode_ipv4(const Envelope& envelope, std::uint16_t identification, std::size_t udp_size,
+void encode_ipv4(const AddressVector& av, std::uint16_t identification, std::size_t udp_size,
                  MutableBytes out);
 
-/// Writes an IPv6 header or, for an envelope with LIDs, a global route header.
-void encode_grh(const Envelope& envelope, std::size_t payload_size, MutableBytes out);
+/// Writes an IPv6 header or, for an address vector with LIDs, a global route header.
+void encode_grh(const AddressVector& av, std::size_t payload_size, MutableBytes out);
 
 /// The 40 bytes in front of every datagram that a UD queue pair receives.
 using DatagramPrefix = std::array<std::uint8_t, kGrhSize>;
 
 /// `transport_size` covers the BTH to the padding. An IPv4 header takes the last 20 bytes.
-DatagramPrefix datagram_prefix(const Envelope& envelope, std::size_t transport_size);
+DatagramPrefix datagram_prefix(const AddressVector& av, std::size_t transport_size);
 
 /// The addresses in a prefix, if it holds a valid header.
-std::optional<Envelope> parse_prefix(std::span<const std::uint8_t, kGrhSize> prefix);
+std::optional<AddressVector> parse_prefix(std::span<const std::uint8_t, kGrhSize> prefix);
 
 }  // namespace verbena::wire

@@ -95,7 +95,7 @@ tl::expected<void, ParseError> parse(Bytes bytes, Packet& packet) {
     return tl::unexpected{ParseError::bad_length};
   }
   packet.payload = padded.first(padded.size() - pad);
-  packet.train_mtu = 0;
+  packet.gso_size = 0;
   return {};
 }
 
@@ -111,18 +111,18 @@ void encode(const Header& header, uint32_t payload_size, MutableBytes out) {
   encode_extensions(writer, header.traits(), header);
 }
 
-Packet part_of_train(const Packet& train, uint32_t nth) {
-  const OpcodeTraits& traits = train.header.traits();
-  const Bytes rest = train.payload.subspan(nth * train.train_mtu);
-  const bool is_end = rest.size() <= train.train_mtu;
+Packet gso_segment(const Packet& gso_packet, uint32_t nth) {
+  const OpcodeTraits& traits = gso_packet.header.traits();
+  const Bytes rest = gso_packet.payload.subspan(nth * gso_packet.gso_size);
+  const bool is_end = rest.size() <= gso_packet.gso_size;
   const bool last = traits.last() && is_end;
-  Packet part{train.header, is_end ? rest : rest.first(train.train_mtu), train.envelope};
+  Packet part{gso_packet.header, is_end ? rest : rest.first(gso_packet.gso_size), gso_packet.av};
   part.header.opcode =
       opcode(traits.service, traits.operation, position(traits.first() && nth == 0, last),
              last ? traits.trailer : Trailer::none);
-  part.header.psn = train.header.psn + nth;
-  part.header.solicited = train.header.solicited && is_end;
-  part.header.ack_requested = train.header.ack_requested && is_end;
+  part.header.psn = gso_packet.header.psn + nth;
+  part.header.solicited = gso_packet.header.solicited && is_end;
+  part.header.ack_requested = gso_packet.header.ack_requested && is_end;
   return part;
 }
 

@@ -2,9 +2,9 @@
 
 #include <tl/expected.hpp>
 
+#include "base/address_vector.hpp"
 #include "base/bytes.hpp"
-#include "base/envelope.hpp"
-#include "base/gather.hpp"
+#include "base/gather_list.hpp"
 #include "base/psn.hpp"
 #include "base/qpn.hpp"
 #include "protocol/wire/opcode.hpp"
@@ -46,19 +46,19 @@ struct Header {
 
 /// A packet that has arrived. Its payload is valid until the link is asked for more.
 ///
-/// The local link carries *trains*: one header in front of what a wire would cut into several
-/// packets. A train takes up as many PSNs as those packets would.
+/// The local link carries GSO packets: one header in front of what a wire would cut into several
+/// packets. A GSO packet takes up as many PSNs as those packets would.
 struct Packet {
   Header header;
   Bytes payload;
-  const Envelope* envelope = nullptr;
-  std::uint32_t train_mtu = 0;  ///< The sender's path MTU if this is a train; otherwise 0.
+  const AddressVector* av = nullptr;
+  std::uint32_t gso_size = 0;  ///< The sender's path MTU if this is a GSO packet; otherwise 0.
 
   std::uint32_t size() const { return static_cast<std::uint32_t>(payload.size()); }
 
   /// Whether a sender with this path MTU could have made it: only an end may be short.
   bool fits(std::uint32_t mtu, bool is_end) const {
-    if (train_mtu != 0) return train_mtu == mtu && (is_end || (size() & (mtu - 1)) == 0);
+    if (gso_size != 0) return gso_size == mtu && (is_end || (size() & (mtu - 1)) == 0);
     return is_end ? size() <= mtu : size() == mtu;
   }
 };
@@ -66,10 +66,10 @@ struct Packet {
 /// A packet to send. Its payload is valid until the queue pair that made it is called again.
 struct OutPacket {
   Header header;
-  const Envelope* envelope = nullptr;
+  const AddressVector* av = nullptr;
   std::uint32_t mtu = 0;
   bool is_corrupt = false;  ///< It is to arrive with a wrong ICRC.
-  Gather payload;
+  GatherList payload;
 };
 
 /// How many PSNs `bytes` take up at a path MTU, which is a power of two. Nothing still takes one.
@@ -77,8 +77,8 @@ constexpr std::uint32_t packet_count(std::uint32_t bytes, std::uint32_t mtu) {
   return bytes == 0 ? 1 : ((bytes - 1) >> std::countr_zero(mtu)) + 1;
 }
 
-/// The `nth` of the packets that a wire would carry in place of a train.
-Packet part_of_train(const Packet& train, std::uint32_t nth);
+/// The `nth` of the packets that a wire would carry in place of a GSO packet.
+Packet gso_segment(const Packet& gso_packet, std::uint32_t nth);
 
 /// The zeros that round a payload up to whole words on the wire.
 constexpr std::uint32_t padding(std::uint32_t payload_size) { return -payload_size & 3; }

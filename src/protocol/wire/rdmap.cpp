@@ -72,21 +72,22 @@ Terminate Terminate::parse(Bytes payload) {
   Reader in{payload};
   Terminate terminate{static_cast<Cause>(in.take<std::uint16_t>())};
   if ((in.take<std::uint16_t>() & kHasDdpHeader) == 0 || payload.size() < 6) return terminate;
-  if (const auto header = Header::parse(payload.subspan(6))) terminate.culprit = header->opcode;
+  if (const auto header = Header::parse(payload.subspan(6)))
+    terminate.offending_message = header->opcode;
   return terminate;
 }
 
-std::size_t Terminate::encode(Cause cause, Bytes culprit, MutableBytes out) {
-  const auto header = Header::parse(culprit);
+std::size_t Terminate::encode(Cause cause, Bytes offending_message, MutableBytes out) {
+  const auto header = Header::parse(offending_message);
   const bool is_read =
-      header && header->opcode == Opcode::read_request && culprit.size() >= kMaxSize - 6;
+      header && header->opcode == Opcode::read_request && offending_message.size() >= kMaxSize - 6;
   Writer writer{out};
   writer.put<std::uint16_t>(static_cast<std::uint16_t>(cause));
   writer.put<std::uint16_t>(!header ? 0
                                     : kHasLength | kHasDdpHeader | (is_read ? kHasReadRequest : 0));
   if (!header) return 4;
-  const Bytes quoted = culprit.first(header->size() + (is_read ? ReadRequest::kSize : 0));
-  writer.put<std::uint16_t>(static_cast<std::uint16_t>(culprit.size()));
+  const Bytes quoted = offending_message.first(header->size() + (is_read ? ReadRequest::kSize : 0));
+  writer.put<std::uint16_t>(static_cast<std::uint16_t>(offending_message.size()));
   writer.put_bytes(quoted);
   return 6 + quoted.size();
 }

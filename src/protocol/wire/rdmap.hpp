@@ -100,11 +100,11 @@ struct Terminate {
   static constexpr std::size_t kMaxSize = 6 + Header::kUntaggedSize + ReadRequest::kSize;
 
   Cause cause{};
-  std::optional<Opcode> culprit;
+  std::optional<Opcode> offending_message;
 
   static Terminate parse(Bytes payload);
-  /// `culprit` may be empty. Returns the size.
-  static std::size_t encode(Cause cause, Bytes culprit, MutableBytes out);
+  /// `offending_message` may be empty. Returns the size.
+  static std::size_t encode(Cause cause, Bytes offending_message, MutableBytes out);
 };
 
 }  // namespace verbena::wire::rdmap

@@ -76,7 +76,7 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
   }
   VERBENA_TRY(address, source.is_any() ? choose_source(ports, destination) : source.address);
   VERBENA_TRY(device, find_device(ports, address));
-  Envelope& path = device.path;
+  AddressVector& path = device.path;
   path.destination = destination;
   if (is_far) {
     if (device.port->netdev.empty())
@@ -96,21 +96,21 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
 
 std::optional<Binding> find_receiver(Ports ports, const cm::Way& arrival) {
   const auto port = std::ranges::find_if(ports, [&](const Port& each) {
-    return !each.imposed.is_unplugged && each.is_addressed_by(arrival.envelope) &&
+    return !each.imposed.is_unplugged && each.is_addressed_by(arrival.av) &&
            (!arrival.is_wire || !each.netdev.empty());
   });
   if (port == ports.end()) return std::nullopt;
-  Binding device{&*port, arrival.reversed().envelope};
+  Binding device{&*port, arrival.reversed().av};
   device.path.hop_limit = port->kind == LinkKind::ib ? 0 : kHopLimit;
   return device;
 }
 
-Result<Envelope> path_to_group(const Binding& device, const Gid& address) {
+Result<AddressVector> path_to_group(const Binding& device, const Gid& address) {
   if (!address.is_multicast()) {
     return refuse(EINVAL, "{} is not a multicast address; use one such as 239.1.1.1",
                   to_string(address));
   }
-  Envelope path = device.path;
+  AddressVector path = device.path;
   path.destination = address;
   path.hop_limit = kHopLimit;
   if (device.port->kind == LinkKind::ib) {

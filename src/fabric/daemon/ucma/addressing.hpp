@@ -27,6 +27,6 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
 std::optional<Binding> find_receiver(Ports ports, const cm::Way& arrival);
 
 /// The path to the multicast group that an IP address names.
-Result<Envelope> path_to_group(const Binding& device, const Gid& address);
+Result<AddressVector> path_to_group(const Binding& device, const Gid& address);
 
 }  // namespace verbena::ucma

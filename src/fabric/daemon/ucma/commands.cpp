@@ -73,7 +73,7 @@ class Command {
         return on_id(&Command::join);
       case kWriteEventCommand:
         return on_id(&Command::write_event);
-      // librdmacm tries this once, to learn whether addresses may be AF_IB. Its refusal needs no
+      // librdmacm tries this once, to learn whether addresses may be AF_IB. Its error needs no
       // word.
       case RDMA_USER_CM_CMD_BIND:
         return refuse(EAFNOSUPPORT, "");

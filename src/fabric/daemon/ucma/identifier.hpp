@@ -42,7 +42,7 @@ struct Session;
 /// A device, and the path from it to the other end.
 struct Binding {
   const Port* port = nullptr;
-  Envelope path;
+  AddressVector path;
 
   unsigned interface() const { return port->interface_of(path.source); }
   cm::Way way() const { return {path, !port->is_local(path.destination)}; }

@@ -6,9 +6,8 @@ namespace verbena::ucma {
 
 using faults::Action;
 
-void MessageTap::Outlet::deliver(Instant /*now*/, const faults::Parcel& parcel) {
-  if (!parcel.is_corrupt)
-    take({{parcel.envelope, parcel.is_wire}, *wire::Mad::parse(parcel.payload)});
+void MessageTap::PacketSink::deliver(Instant /*now*/, const faults::StoredPacket& stored) {
+  if (!stored.is_corrupt) take({{stored.av, stored.is_wire}, *wire::Mad::parse(stored.payload)});
 }
 
 void MessageTap::record_in(std::shared_ptr<faults::Recorder> recorder) {
@@ -17,23 +16,23 @@ void MessageTap::record_in(std::shared_ptr<faults::Recorder> recorder) {
 }
 
 void MessageTap::pass(Instant now, const cm::Message& message, std::string_view device,
-                      faults::Direction direction, Outlet& outlet) {
-  std::vector<const faults::Rule*> strikes;
-  injector.judge(faults::Occasion::packet, {device, direction, faults::opcode_name(message.mad)},
-                 [&](const faults::Rule& rule) {
-                   if (rule.action != Action::ecn) strikes.push_back(&rule);
-                   if (rule.action != Action::drop && rule.action != Action::corrupt) return;
-                   ++messages_lost;
-                   last_loss = rule.text;
-                 });
+                      faults::Direction direction, PacketSink& sink) {
+  std::vector<const faults::Rule*> fired;
+  injector.evaluate(faults::Trigger::packet, {device, direction, faults::opcode_name(message.mad)},
+                    [&](const faults::Rule& rule) {
+                      if (rule.action != Action::ecn) fired.push_back(&rule);
+                      if (rule.action != Action::drop && rule.action != Action::corrupt) return;
+                      ++messages_lost;
+                      last_loss = rule.text;
+                    });
   const Bytes bytes = message.mad.bytes();
   tap_.pass(now,
             {.header = wire::management_header({}),
-             .envelope = message.way.envelope,
+             .av = message.way.av,
              .payload = {bytes.begin(), bytes.end()},
              .is_inbound = direction == faults::Direction::in,
              .is_wire = message.way.is_wire},
-            strikes, outlet);
+            fired, sink);
 }
 
 }  // namespace verbena::ucma

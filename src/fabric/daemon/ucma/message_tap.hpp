@@ -10,10 +10,10 @@ namespace verbena::ucma {
 class MessageTap {
  public:
   /// Where messages go on to.
-  class Outlet final : public faults::Outlet {
+  class PacketSink final : public faults::PacketSink {
    public:
-    explicit Outlet(std::function<void(const cm::Message&)> taker) : take{std::move(taker)} {}
-    void deliver(Instant now, const faults::Parcel& parcel) override;
+    explicit PacketSink(std::function<void(const cm::Message&)> taker) : take{std::move(taker)} {}
+    void deliver(Instant now, const faults::StoredPacket& stored) override;
 
     std::function<void(const cm::Message&)> take;
   };
@@ -26,10 +26,10 @@ class MessageTap {
 
   /// Before any message has passed.
   void record_in(std::shared_ptr<faults::Recorder> recorder);
-  bool is_needed() const { return recorder_ != nullptr || injector.has(faults::Occasion::packet); }
+  bool is_needed() const { return recorder_ != nullptr || injector.has(faults::Trigger::packet); }
 
   void pass(Instant now, const cm::Message& message, std::string_view device,
-            faults::Direction direction, Outlet& outlet);
+            faults::Direction direction, PacketSink& sink);
   void release(Instant now) { tap_.release(now); }
   Instant next_deadline() const { return tap_.next_deadline(); }
 

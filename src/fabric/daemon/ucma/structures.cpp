@@ -7,7 +7,7 @@ using cm::Transport;
 
 constexpr std::uint8_t kExactly = 2;  // The selector of a path record's field.
 
-ib_uverbs_ah_attr address_vector(const Port& port, const Envelope& path) {
+ib_uverbs_ah_attr address_vector(const Port& port, const AddressVector& path) {
   ib_uverbs_ah_attr vector{.grh = {.flow_label = path.flow_label,
                                    .sgid_index = port.index_of(path.source),
                                    .hop_limit = path.hop_limit,
@@ -120,7 +120,7 @@ rdma_ucm_conn_param show_terms(const cm::Terms& terms, std::uint8_t retry_count)
 }
 
 rdma_ucm_ud_param show_datagram_terms(const cm::Terms& terms, const Port& port,
-                                      const Envelope& path) {
+                                      const AddressVector& path) {
   rdma_ucm_ud_param shown{.qp_num = terms.qpn,
                           .qkey = terms.qkey,
                           .ah_attr = address_vector(port, path),
@@ -138,7 +138,7 @@ rdma_ucm_query_route_resp describe_route(const Identifier& id) {
     route.dst_addr = socket_address(id.destination, id.device);
   if (id.device.port == nullptr) return route;
 
-  const Envelope& path = id.device.path;
+  const AddressVector& path = id.device.path;
   route.node_guid = big_endian(id.device.port->guid);
   route.port_num = Port::kNumber;
   if (id.is_iwarp()) return route;

@@ -13,7 +13,7 @@ Result<cm::Terms> read_terms(const rdma_ucm_conn_param& parameters, std::size_t 
 /// The peer's terms as an event shows them: the two depths swapped, to be this end's.
 rdma_ucm_conn_param show_terms(const cm::Terms& terms, std::uint8_t retry_count);
 rdma_ucm_ud_param show_datagram_terms(const cm::Terms& terms, const Port& port,
-                                      const Envelope& path);
+                                      const AddressVector& path);
 
 rdma_ucm_query_route_resp describe_route(const Identifier& id);
 

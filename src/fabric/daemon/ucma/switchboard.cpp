@@ -14,9 +14,8 @@ using State = Identifier::State;
 /// The addresses in a request's private data are the sender's to make up. From another machine
 /// they must be those of the packet, or it could reach a listener that is bound to loopback.
 bool is_plausible(const cm::Proposal& proposal, const cm::Way& arrival) {
-  return !arrival.is_wire || arrival.envelope.source == arrival.envelope.destination ||
-         arrival.envelope.source.is_loopback() ||
-         proposal.destination.address == arrival.envelope.destination;
+  return !arrival.is_wire || arrival.av.source == arrival.av.destination ||
+         arrival.av.source.is_loopback() || proposal.destination.address == arrival.av.destination;
 }
 
 }  // namespace
@@ -103,9 +102,9 @@ Switchboard::Party Switchboard::party_of(std::optional<cm::Handle> handle) const
 }
 
 void Switchboard::pass(const Party& party, const cm::Message& message, faults::Direction direction,
-                       MessageTap::Outlet& outlet) {
-  if (!party.tap || !party.tap->is_needed()) return outlet.take(message);
-  party.tap->pass(os::now(), message, party.device, direction, outlet);
+                       MessageTap::PacketSink& sink) {
+  if (!party.tap || !party.tap->is_needed()) return sink.take(message);
+  party.tap->pass(os::now(), message, party.device, direction, sink);
   holding_.insert(party.tap);
 }
 

@@ -51,7 +51,7 @@ class Switchboard {
   }
   Party party_of(std::optional<cm::Handle> handle) const;
   void pass(const Party& party, const cm::Message& message, faults::Direction direction,
-            MessageTap::Outlet& outlet);
+            MessageTap::PacketSink& sink);
   void send(const cm::Message& message);
   void receive(const cm::Message& message);
   void handle_event(const cm::Event& event);
@@ -64,10 +64,10 @@ class Switchboard {
   /// What is kept of ids that have gone, until their peers have been told.
   std::map<cm::Handle, Party> farewells_;
   std::set<std::shared_ptr<MessageTap>> holding_;  ///< Those that keep a message for later.
-  MessageTap::Outlet departures_{[this](const cm::Message& message) {
+  MessageTap::PacketSink departures_{[this](const cm::Message& message) {
     message.way.is_wire ? wire_.send(message) : arrivals_.push_back(message);
   }};
-  MessageTap::Outlet entrance_{[this](const cm::Message& message) { receive(message); }};
+  MessageTap::PacketSink entrance_{[this](const cm::Message& message) { receive(message); }};
   std::vector<cm::Message> arrivals_;
 };
 

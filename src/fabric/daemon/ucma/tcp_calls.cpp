@@ -323,7 +323,7 @@ void TcpCalls::brief(const Identifier& id, EventType event, Answer& answer) {
   if (event == EventType::established && call->second.state == Call::State::agreed)
     hand_over(call, answer);
   if (event == EventType::disconnected)
-    answer.reply.stream = {control::StreamNews::Kind::ended, id.ours.qpn};
+    answer.reply.stream = {control::StreamEvent::Kind::ended, id.ours.qpn};
 }
 
 void TcpCalls::hand_over(Calls::iterator call, Answer& answer) {
@@ -339,7 +339,7 @@ void TcpCalls::hand_over(Calls::iterator call, Answer& answer) {
       .ready = settled && settled->is_peer_to_peer ? settled->ready : std::uint8_t{mpa::kNone},
       .inbound_reads = id.ours.responder_resources,
       .outbound_reads = id.ours.initiator_depth};
-  answer.reply.stream = {control::StreamNews::Kind::opened, id.ours.qpn, agreement};
+  answer.reply.stream = {control::StreamEvent::Kind::opened, id.ours.qpn, agreement};
   answer.descriptors = {call->second.socket.get()};
   enter(call, Call::State::handed_over);
 }

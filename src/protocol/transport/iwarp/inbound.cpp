@@ -14,14 +14,14 @@ std::size_t Stream::receive(MutableBytes bytes) {
     if (!frame) {
       const bool is_crc = frame.error() == Framing::Error::bad_crc;
       qp_.count(is_crc ? Counter::dropped_bad_icrc : Counter::dropped_malformed);
-      punish({is_crc ? Cause::bad_crc : Cause::bad_marker,
-              text("a frame has a wrong {}", is_crc ? "CRC" : "marker")},
-             {});
+      fail_with_terminate({is_crc ? Cause::bad_crc : Cause::bad_marker,
+                           text("a frame has a wrong {}", is_crc ? "CRC" : "marker")},
+                          {});
       break;
     }
     used += frame->size;
     if (const Outcome outcome = handle(frame->message); !outcome)
-      punish(outcome.error(), frame->message);
+      fail_with_terminate(outcome.error(), frame->message);
     has_heard_ = may_speak_ = true;
   }
   return bytes.size();
@@ -30,13 +30,15 @@ std::size_t Stream::receive(MutableBytes bytes) {
 Stream::Outcome Stream::handle(Bytes message) {
   const auto header = Header::parse(message);
   if (!header)
-    return tl::unexpected{Offence{header.error(), "a message has a header that is not iWARP's"}};
+    return tl::unexpected{
+        TerminateError{header.error(), "a message has a header that is not iWARP's"}};
   const Bytes payload = message.subspan(header->size());
   qp_.count(Counter::packets_received);
   qp_.count(Counter::wire_packets_received);
   if (header->opcode == Opcode::terminate) return handle_terminate(payload), Outcome{};
   if (!header->is_tagged() && header->sequence_number != next_in_[header->queue()]) {
-    return tl::unexpected{Offence{Cause::bad_sequence_number, "a message is out of sequence"}};
+    return tl::unexpected{
+        TerminateError{Cause::bad_sequence_number, "a message is out of sequence"}};
   }
   if (!header->is_tagged() && header->is_last) ++next_in_[header->queue()];
   if (header->opcode == Opcode::read_request) return handle_read_request(*header, payload);
@@ -46,7 +48,7 @@ Stream::Outcome Stream::handle(Bytes message) {
   return handle_send(*header, payload);
 }
 
-Stream::Offence Stream::denied(const Refusal& refusal, bool is_tagged) {
+Stream::TerminateError Stream::denied(const Error& refusal, bool is_tagged) {
   switch (refusal.code) {
     case ENOENT:
       return {is_tagged ? Cause::tagged_invalid_stag : Cause::invalid_stag, refusal.reason};
@@ -62,36 +64,36 @@ Stream::Offence Stream::denied(const Refusal& refusal, bool is_tagged) {
 Stream::Outcome Stream::handle_send(const Header& header, Bytes payload) {
   if (!has_heard_ && !is_initiator_ && ready_ == wire::mpa::kBySend && payload.empty()) return {};
   if (header.offset != received_)
-    return tl::unexpected{Offence{Cause::bad_offset, "a send has a gap in it"}};
+    return tl::unexpected{TerminateError{Cause::bad_offset, "a send has a gap in it"}};
   const Receive* const receive = qp_.claim_receive(0);
   if (receive == nullptr) {
-    return tl::unexpected{Offence{
+    return tl::unexpected{TerminateError{
         Cause::no_buffer, "no receive was posted, and iWARP does not retry; post receives first"}};
   }
   const std::uint64_t size = header.offset + payload.size();
   if (size > std::min<std::uint64_t>(receive->capacity, limits::kMessageBytes)) {
     return tl::unexpected{
-        Offence{Cause::too_long,
-                text("the message is longer than the buffer's {}; post a larger one",
-                     counted(receive->capacity, "byte")),
-                IBV_WC_LOC_LEN_ERR}};
+        TerminateError{Cause::too_long,
+                       text("the message is longer than the buffer's {}; post a larger one",
+                            counted(receive->capacity, "byte")),
+                       IBV_WC_LOC_LEN_ERR}};
   }
-  const Domain domain = qp_.inbox(0).queue->domain();
-  const auto stored = qp_.memory.scatter(receive->buffers(), received_, payload,
-                                         {.domain = domain, .needs = IBV_ACCESS_LOCAL_WRITE});
+  const PdNumber domain = qp_.receive_target(0).queue->domain();
+  const auto stored = qp_.dma.scatter(receive->buffers(), received_, payload,
+                                      {.domain = domain, .needs = IBV_ACCESS_LOCAL_WRITE});
   if (!stored)
     return tl::unexpected{
-        Offence{Cause::local_catastrophe, stored.error().reason, IBV_WC_LOC_PROT_ERR}};
+        TerminateError{Cause::local_catastrophe, stored.error().reason, IBV_WC_LOC_PROT_ERR}};
   received_ = static_cast<std::uint32_t>(size);
   if (!header.is_last) return {};
 
   ibv_wc wc{.opcode = IBV_WC_RECV, .byte_len = std::exchange(received_, 0)};
   if (header.invalidates()) {
     const auto invalidated =
-        qp_.memory.keys.invalidate(header.stag, {domain, qp_.number, kRemoteAccess});
+        qp_.dma.keys.invalidate(header.stag, {domain, qp_.number, kRemoteAccess});
     if (!invalidated)
-      return tl::unexpected{
-          Offence{Cause::cannot_invalidate, invalidated.error().reason, IBV_WC_LOC_ACCESS_ERR}};
+      return tl::unexpected{TerminateError{Cause::cannot_invalidate, invalidated.error().reason,
+                                           IBV_WC_LOC_ACCESS_ERR}};
     wc.wc_flags = IBV_WC_WITH_INV;
     wc.invalidated_rkey = header.stag;
   }
@@ -101,8 +103,8 @@ Stream::Outcome Stream::handle_send(const Header& header, Bytes payload) {
 
 Stream::Outcome Stream::handle_write(const Header& header, Bytes payload) {
   const ibv_sge target{header.offset, static_cast<std::uint32_t>(payload.size()), header.stag};
-  const auto stored = qp_.memory.scatter({&target, 1}, 0, payload,
-                                         {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
+  const auto stored =
+      qp_.dma.scatter({&target, 1}, 0, payload, {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
   if (!stored) return tl::unexpected{denied(stored.error(), true)};
   has_served_ = true;
   const bool only_says_ready = !has_heard_ && payload.empty();
@@ -113,18 +115,18 @@ Stream::Outcome Stream::handle_write(const Header& header, Bytes payload) {
 Stream::Outcome Stream::handle_read_request(const Header& header, Bytes payload) {
   const auto request = wire::rdmap::ReadRequest::parse(payload);
   if (!request || !header.is_last || header.offset != 0)
-    return tl::unexpected{Offence{Cause::bad_offset, "a read request is not whole"}};
+    return tl::unexpected{TerminateError{Cause::bad_offset, "a read request is not whole"}};
   const bool only_says_ready = !has_heard_ && request->size == 0;
   if (peers_reads_.size() >= qp_.attributes.max_dest_rd_atomic && !only_says_ready) {
-    return tl::unexpected{Offence{
+    return tl::unexpected{TerminateError{
         Cause::no_buffer, text("the peer has more reads outstanding than the {} agreed; raise "
                                "responder_resources",
                                qp_.attributes.max_dest_rd_atomic)}};
   }
   if (request->size > 0) {
     const auto source =
-        qp_.memory.keys.translate({request->source_address, request->size, request->source_stag},
-                                  {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_READ});
+        qp_.dma.keys.translate({request->source_address, request->size, request->source_stag},
+                               {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_READ});
     if (!source) return tl::unexpected{denied(source.error(), false)};
   }
   peers_reads_.push_back(*request);
@@ -135,7 +137,8 @@ Stream::Outcome Stream::handle_read_request(const Header& header, Bytes payload)
 
 Stream::Outcome Stream::handle_read_response(const Header& header, Bytes payload) {
   if (our_reads_.empty())
-    return tl::unexpected{Offence{Cause::unexpected_opcode, "a read response came for no read"}};
+    return tl::unexpected{
+        TerminateError{Cause::unexpected_opcode, "a read response came for no read"}};
   SendWqe& wqe = qp_.sends[our_reads_.front()];
   const Sges sink = qp_.sends.buffers(our_reads_.front());
   const std::uint64_t size = read_so_far_ + payload.size();
@@ -143,10 +146,10 @@ Stream::Outcome Stream::handle_read_response(const Header& header, Bytes payload
       (!payload.empty() &&
        (header.stag != sink[0].lkey || header.offset != sink[0].addr + read_so_far_))) {
     return tl::unexpected{
-        Offence{Cause::tagged_out_of_bounds, "a read response is not what was asked for"}};
+        TerminateError{Cause::tagged_out_of_bounds, "a read response is not what was asked for"}};
   }
-  const auto stored = qp_.memory.scatter(sink, read_so_far_, payload,
-                                         {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
+  const auto stored = qp_.dma.scatter(sink, read_so_far_, payload,
+                                      {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
   if (!stored) return tl::unexpected{denied(stored.error(), true)};
   read_so_far_ = header.is_last ? 0 : static_cast<std::uint32_t>(size);
   if (!header.is_last) return {};
@@ -156,20 +159,20 @@ Stream::Outcome Stream::handle_read_response(const Header& header, Bytes payload
   return {};
 }
 
-void Stream::punish(const Offence& offence, Bytes culprit) {
-  terminate(offence.cause, culprit);
-  if (offence.receive_status != IBV_WC_SUCCESS)
-    return qp_.fail_receive({offence.receive_status, offence.reason});
-  const bool is_corrupt = offence.cause == Cause::bad_crc || offence.cause == Cause::bad_marker;
-  qp_.fail(is_protection_error(offence.cause) ? IBV_EVENT_QP_ACCESS_ERR
-           : is_corrupt                       ? IBV_EVENT_QP_FATAL
-                                              : IBV_EVENT_QP_REQ_ERR,
-           text("it terminated the connection with {}: {}", peer_, offence.reason));
+void Stream::fail_with_terminate(const TerminateError& error, Bytes offending_message) {
+  terminate(error.cause, offending_message);
+  if (error.receive_status != IBV_WC_SUCCESS)
+    return qp_.fail_receive({error.receive_status, error.reason});
+  const bool is_corrupt = error.cause == Cause::bad_crc || error.cause == Cause::bad_marker;
+  qp_.fail(is_protection_error(error.cause) ? IBV_EVENT_QP_ACCESS_ERR
+           : is_corrupt                     ? IBV_EVENT_QP_FATAL
+                                            : IBV_EVENT_QP_REQ_ERR,
+           text("it terminated the connection with {}: {}", peer_, error.reason));
 }
 
 /// Sends and writes have completed by now, so only a read can take the blame in its completion.
 void Stream::handle_terminate(Bytes payload) {
-  const auto [cause, culprit] = wire::rdmap::Terminate::parse(payload);
+  const auto [cause, offending_message] = wire::rdmap::Terminate::parse(payload);
   is_terminated_ = true;
   qp_.count(Counter::fatal_naks_received);
   const bool is_access = is_protection_error(cause);
@@ -181,7 +184,7 @@ void Stream::handle_terminate(Bytes payload) {
       : is_ours ? "check that it posts receives, large enough, and allows enough reads"
                 : "see what it reports");
   const bool blames_read = !our_reads_.empty() && our_reads_.front() == qp_.sends.head() &&
-                           culprit.value_or(Opcode::read_request) == Opcode::read_request;
+                           offending_message.value_or(Opcode::read_request) == Opcode::read_request;
   if (blames_read)
     return qp_.fail_send({is_access ? IBV_WC_REM_ACCESS_ERR
                           : is_ours ? IBV_WC_REM_INV_REQ_ERR

@@ -45,7 +45,7 @@ std::size_t Stream::produce(MutableBytes room) {
     const MutableBytes frame = room.subspan(used);
     const std::uint64_t request = cursor_;
     const std::size_t message_size = make_message(wire::mpa::Framing::message_in(frame));
-    if (message_size == 0 && cursor_ == request && last_words_.empty()) break;
+    if (message_size == 0 && cursor_ == request && pending_terminate_.empty()) break;
     if (message_size != 0) {
       used += outbound_.seal(frame, message_size);
       qp_.count(Counter::packets_sent);
@@ -53,7 +53,8 @@ std::size_t Stream::produce(MutableBytes room) {
     }
     if (cursor_ != request) {
       SendWqe& finished = qp_.sends[request];
-      finished.placement.first = finished.traits().is_answered ? kAwaitingAnswer : produced_ + used;
+      finished.placement.first =
+          finished.traits().is_rd_atomic ? kAwaitingAnswer : produced_ + used;
     }
     if (used > 0 && aligns_frames()) break;
   }
@@ -76,11 +77,12 @@ void Stream::complete_finished() {
   qp_.fail_send(*failure_at_cursor_);
 }
 
-void Stream::terminate(Cause cause, Bytes culprit) {
+void Stream::terminate(Cause cause, Bytes offending_message) {
   is_terminated_ = true;
   qp_.count(Counter::fatal_naks_sent);
-  last_words_.resize(wire::rdmap::Terminate::kMaxSize);
-  last_words_.resize(wire::rdmap::Terminate::encode(cause, culprit, last_words_));
+  pending_terminate_.resize(wire::rdmap::Terminate::kMaxSize);
+  pending_terminate_.resize(
+      wire::rdmap::Terminate::encode(cause, offending_message, pending_terminate_));
 }
 
 std::uint32_t Stream::segment_of(std::uint64_t left, std::size_t header_size) const {
@@ -98,8 +100,8 @@ std::size_t Stream::put(const Header& header, MutableBytes out) const {
 
 std::size_t Stream::make_message(MutableBytes out) {
   payload_.clear();
-  if (!last_words_.empty()) {
-    const auto words = std::exchange(last_words_, {});
+  if (!pending_terminate_.empty()) {
+    const auto words = std::exchange(pending_terminate_, {});
     payload_.append(words);
     return put({.opcode = Opcode::terminate, .sequence_number = 1}, out);
   }
@@ -115,9 +117,9 @@ std::size_t Stream::make_response(MutableBytes out) {
   wire::rdmap::ReadRequest& left = peers_reads_.front();
   const auto size = segment_of(left.size, Header::kTaggedSize);
   const ibv_sge source{left.source_address, size, left.source_stag};
-  const auto found = qp_.memory.gather({&source, 1}, 0, size,
-                                       {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_READ}, payload_);
-  if (!found) return punish(denied(found.error(), false), {}), 0;
+  const auto found = qp_.dma.gather({&source, 1}, 0, size,
+                                    {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_READ}, payload_);
+  if (!found) return fail_with_terminate(denied(found.error(), false), {}), 0;
 
   const Header header{.opcode = Opcode::read_response,
                       .is_last = size == left.size,
@@ -134,13 +136,13 @@ std::size_t Stream::make_response(MutableBytes out) {
 std::size_t Stream::make_request(MutableBytes out) {
   if (cursor_ == qp_.sends.tail() || failure_at_cursor_) return 0;
   SendWqe& wqe = qp_.sends[cursor_];
-  const bool is_read = wqe.traits().is_answered;
+  const bool is_read = wqe.traits().is_rd_atomic;
   if (sent_ == 0 && !our_reads_.empty() &&
       (wqe.has(IBV_SEND_FENCE) || (is_read && our_reads_.size() >= qp_.attributes.max_rd_atomic))) {
     return 0;
   }
-  auto made = (sent_ == 0 ? start_request(qp_, wqe) : Attempt{})
-                  .and_then([&]() -> tl::expected<std::size_t, Failure> {
+  auto made = (sent_ == 0 ? start_request(qp_, wqe) : WqeResult{})
+                  .and_then([&]() -> tl::expected<std::size_t, CompletionError> {
                     if (wqe.traits().is_local) return 0;
                     return is_read ? make_read_request(wqe, out) : make_segment(wqe, out);
                   });
@@ -149,17 +151,18 @@ std::size_t Stream::make_request(MutableBytes out) {
   return made.value_or(0);
 }
 
-tl::expected<std::size_t, Failure> Stream::make_read_request(SendWqe& wqe, MutableBytes out) {
+tl::expected<std::size_t, CompletionError> Stream::make_read_request(SendWqe& wqe,
+                                                                     MutableBytes out) {
   const Sges buffers = qp_.sends.buffers(cursor_);
   const ibv_sge sink = buffers.empty() ? ibv_sge{.lkey = kDummyStag} : buffers[0];
   if (sink.length > 0) {
     // The response is a write like any other, so its place must be open to the peer.
     const auto place =
-        qp_.memory.keys.translate(sink, {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
+        qp_.dma.keys.translate(sink, {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
     if (!place)
-      return tl::unexpected{
-          Failure{IBV_WC_LOC_PROT_ERR,
-                  "on iWARP a read's own buffer is written remotely, and " + place.error().reason}};
+      return tl::unexpected{CompletionError{
+          IBV_WC_LOC_PROT_ERR,
+          "on iWARP a read's own buffer is written remotely, and " + place.error().reason}};
   }
   std::array<std::uint8_t, wire::rdmap::ReadRequest::kSize> request{};
   wire::rdmap::ReadRequest{sink.lkey, sink.addr, sink.length, wqe.remote.rkey, wqe.remote.address}
@@ -171,7 +174,7 @@ tl::expected<std::size_t, Failure> Stream::make_read_request(SendWqe& wqe, Mutab
       out);
 }
 
-tl::expected<std::size_t, Failure> Stream::make_segment(SendWqe& wqe, MutableBytes out) {
+tl::expected<std::size_t, CompletionError> Stream::make_segment(SendWqe& wqe, MutableBytes out) {
   Header header{.opcode = opcode_for(wqe),
                 .offset = sent_,
                 .sequence_number = next_out_[wire::rdmap::kSends]};

@@ -42,13 +42,13 @@ class Stream {
   using Header = wire::rdmap::Header;
   using Cause = wire::rdmap::Cause;
 
-  struct Offence {
+  struct TerminateError {
     Cause cause;
     std::string reason;
     /// Set if the claimed receive is to complete with it.
     ibv_wc_status receive_status = IBV_WC_SUCCESS;
   };
-  using Outcome = tl::expected<void, Offence>;
+  using Outcome = tl::expected<void, TerminateError>;
 
   // inbound.cpp
   Outcome handle(Bytes message);
@@ -57,18 +57,18 @@ class Stream {
   Outcome handle_read_request(const Header& header, Bytes payload);
   Outcome handle_read_response(const Header& header, Bytes payload);
   void handle_terminate(Bytes payload);
-  void punish(const Offence& offence, Bytes culprit);
-  static Offence denied(const Refusal& refusal, bool is_tagged);
+  void fail_with_terminate(const TerminateError& error, Bytes offending_message);
+  static TerminateError denied(const Error& refusal, bool is_tagged);
 
   // outbound.cpp. The makers write a message and return its size, or 0 if they have none.
   std::size_t make_message(MutableBytes out);
   std::size_t make_response(MutableBytes out);
   std::size_t make_request(MutableBytes out);
-  tl::expected<std::size_t, Failure> make_read_request(SendWqe& wqe, MutableBytes out);
-  tl::expected<std::size_t, Failure> make_segment(SendWqe& wqe, MutableBytes out);
+  tl::expected<std::size_t, CompletionError> make_read_request(SendWqe& wqe, MutableBytes out);
+  tl::expected<std::size_t, CompletionError> make_segment(SendWqe& wqe, MutableBytes out);
   std::uint32_t segment_of(std::uint64_t left, std::size_t header_size) const;
   std::size_t put(const Header& header, MutableBytes out) const;
-  void terminate(Cause cause, Bytes culprit);
+  void terminate(Cause cause, Bytes offending_message);
   void complete_finished();
 
   QpContext& qp_;
@@ -82,7 +82,8 @@ class Stream {
   bool has_heard_ = false;
   bool has_served_ = false;
   bool is_terminated_ = false;
-  std::vector<std::uint8_t> last_words_;  ///< The payload of a Terminate message that is due.
+  std::vector<std::uint8_t>
+      pending_terminate_;  ///< The payload of a Terminate message that is due.
 
   std::array<std::uint32_t, wire::rdmap::kQueues> next_in_{1, 1, 1};
   std::uint32_t received_ = 0;                        ///< Of the send that is arriving.
@@ -91,12 +92,12 @@ class Stream {
   std::array<std::uint32_t, wire::rdmap::kQueues> next_out_{1, 1, 1};
   std::uint64_t cursor_;    ///< The request being sent...
   std::uint32_t sent_ = 0;  ///< ...and how much of it has been.
-  std::optional<Failure> failure_at_cursor_;
+  std::optional<CompletionError> failure_at_cursor_;
   std::deque<std::uint64_t> our_reads_;  ///< Their places in the send queue.
   std::uint32_t read_so_far_ = 0;
   std::uint64_t produced_ = 0;
   std::uint64_t written_ = 0;
-  Gather payload_;
+  GatherList payload_;
 };
 
 }  // namespace verbena::iwarp

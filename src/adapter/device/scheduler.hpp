@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "adapter/link/link.hpp"
-#include "base/fair_line.hpp"
+#include "base/round_robin.hpp"
 #include "protocol/transport/queue_pair.hpp"
 
 namespace verbena {
@@ -15,13 +15,13 @@ namespace verbena {
 class Router {
  public:
   virtual ~Router() = default;
-  virtual Route& route(const Port& port, const Envelope& envelope, Qpn destination) = 0;
+  virtual Route& route(const Port& port, const AddressVector& av, Qpn destination) = 0;
 };
 
 /// Stands between queue pairs and their routes, while there are fault rules or a capture.
-class Detour {
+class PacketFilter {
  public:
-  virtual ~Detour() = default;
+  virtual ~PacketFilter() = default;
   virtual bool has_room() const = 0;
   virtual void send(Instant now, QpContext& qp, Route& route, const wire::OutPacket& packet) = 0;
 };
@@ -29,16 +29,16 @@ class Detour {
 /// Moves packets between the queue pairs of one process and its links, and keeps their timers.
 /// An idle queue pair costs it nothing. It does no I/O of its own, so the simulator runs it too.
 /// The engine's lock guards it.
-class Dispatcher {
+class Scheduler {
  public:
   /// On the wire an acknowledgement costs a system call, unless it waits to go with a reply.
   enum class Acks : std::uint8_t { send, may_wait_once };
 
   /// `seed` picks the first QP number.
-  Dispatcher(Slot slot, std::uint32_t seed, Router& router);
-  Dispatcher(const Dispatcher&) = delete;
-  Dispatcher& operator=(const Dispatcher&) = delete;
-  ~Dispatcher();
+  Scheduler(Slot slot, std::uint32_t seed, Router& router);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+  ~Scheduler();
 
   /// Gives the queue pair its number.
   Result<> add(QueuePair& qp, Counters& port_counters);
@@ -51,8 +51,8 @@ class Dispatcher {
   /// The queue pairs of this process in each multicast group.
   std::map<Gid, std::vector<QueuePair*>> groups;
 
-  /// Null for none. A detour sees packets as a wire would carry them, and so never a train.
-  void set_detour(Detour* detour);
+  /// Null for none. A detour sees packets as a wire would carry them, and so never a GSO packet.
+  void set_filter(PacketFilter* filter);
 
   /// Call after posting to a queue pair or changing it.
   void review(QueuePair& qp);
@@ -81,9 +81,9 @@ class Dispatcher {
 
     Route& route;
     bool is_wire;
-    Carrier carrier;
-    std::array<FairLine<Seat>, kTrafficKinds> lines;
-    Place<Lane> place{this};
+    SendWindow window;
+    std::array<RoundRobin<Seat>, kTrafficKinds> lines;
+    ListHook<Lane> place{this};
     unsigned first_served = 0;
     Instant full_since = kNever;
     bool has_held_acks = false;
@@ -92,8 +92,8 @@ class Dispatcher {
   /// One half of a queue pair, as it waits in a lane.
   struct Ticket {
     explicit Ticket(Seat* seat) : place{seat} {}
-    Place<Seat> place;
-    const WaitingLine<Seat>* line = nullptr;
+    ListHook<Seat> place;
+    const IntrusiveList<Seat>* line = nullptr;
     Pacer pacer;  ///< For its static rate and rate limit.
     bool is_paused = false;
   };
@@ -105,7 +105,7 @@ class Dispatcher {
     Ticket sender{this};
     Ticket receiver{this};
     Lane* lane = nullptr;  ///< The one last looked up, for...
-    Envelope lane_envelope;
+    AddressVector route_av;
     Slot lane_slot = 0;
     std::uint32_t rate_limit = 0;
     bool is_stalled = false;
@@ -130,10 +130,10 @@ class Dispatcher {
 
   Slot slot_;
   Router& router_;
-  Detour* detour_ = nullptr;
+  PacketFilter* filter_ = nullptr;
   std::unordered_map<const Route*, Lane> lanes_;
-  WaitingLine<Lane> ready_;
-  WaitingLine<Lane> unfinished_;  ///< Served, with more to send at the next call.
+  IntrusiveList<Lane> ready_;
+  IntrusiveList<Lane> unfinished_;  ///< Served, with more to send at the next call.
   Instant retry_at_ = kNever;
   std::vector<std::unique_ptr<Seat>> seats_;
   std::uint32_t seats_taken_ = 0;

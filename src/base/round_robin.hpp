@@ -5,17 +5,17 @@
 #include <bit>
 #include <cstdint>
 
-#include "base/waiting_line.hpp"
+#include "base/intrusive_list.hpp"
 
 namespace verbena {
 
 /// Eight waiting lines, of which line n gets n + 1 shares of the service while it is not empty.
 template <class T>
-class FairLine {
+class RoundRobin {
  public:
   static constexpr unsigned kClasses = 8;
 
-  WaitingLine<T>& line(unsigned number) {
+  IntrusiveList<T>& line(unsigned number) {
     // Time away earns no credit.
     if (lines_[number].empty()) served_[number] = std::max(served_[number], served_[current_]);
     maybe_used_ |= 1U << number;
@@ -30,7 +30,7 @@ class FairLine {
   }
 
   /// The line that is furthest behind its share. There must be one.
-  WaitingLine<T>& choose() {
+  IntrusiveList<T>& choose() {
     for (unsigned rest = maybe_used_; rest != 0; rest &= rest - 1) {
       const unsigned number = lowest(rest);
       if (!lines_[number].empty() &&
@@ -49,7 +49,7 @@ class FairLine {
 
   unsigned maybe_used_ = 0;
   unsigned current_ = 0;
-  std::array<WaitingLine<T>, kClasses> lines_;
+  std::array<IntrusiveList<T>, kClasses> lines_;
   std::array<std::uint64_t, kClasses> served_{};
 };
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "base/intrusive_list.hpp"
 #include "base/text.hpp"
 #include "base/time.hpp"
-#include "base/waiting_line.hpp"
 
 namespace verbena {
 
@@ -26,7 +26,7 @@ class EventTarget {
 
 /// What the protocol core has to tell the program. It is held back until the packets of the same
 /// step have left, so that a peer has its acknowledgement before the program sees the completion.
-class Notices {
+class Notifier {
  public:
   void raise(EventTarget& target, ibv_event_type type) { events_.push_back({&target, type}); }
 
@@ -38,7 +38,7 @@ class Notices {
   /// The explanations so far. Print them before publish(): a program may exit on what it sees.
   std::vector<std::string>& explanations() { return explanations_; }
 
-  bool has_news() const {
+  bool has_pending() const {
     return !unpublished_.empty() || !events_.empty() || !explanations_.empty();
   }
 
@@ -61,7 +61,7 @@ class Notices {
 
   std::vector<Event> events_;
   std::vector<std::string> explanations_;
-  WaitingLine<CompletionQueue> unpublished_;
+  IntrusiveList<CompletionQueue> unpublished_;
   std::vector<CompletionQueue*> moderated_;
   unsigned armed_queues_ = 0;
 };

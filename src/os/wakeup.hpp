@@ -8,24 +8,24 @@
 
 namespace verbena::os {
 
-/// An eventfd: readable from when it is rung until it is silenced.
-class Doorbell {
+/// An eventfd: readable from when it is signaled until it is cleared.
+class Wakeup {
  public:
-  static Result<Doorbell> create() {
+  static Result<Wakeup> create() {
     return adopt(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an eventfd").map([](Descriptor fd) {
-      return Doorbell{std::move(fd)};
+      return Wakeup{std::move(fd)};
     });
   }
-  explicit Doorbell(Descriptor fd) : fd_{std::move(fd)} {}
+  explicit Wakeup(Descriptor fd) : fd_{std::move(fd)} {}
 
   int fd() const { return fd_.get(); }
-  void ring() const {
+  void signal() const {
     const std::uint64_t once = 1;
     syscall(SYS_write, fd(), &once, sizeof once);
   }
-  void silence() const {
-    std::uint64_t rings = 0;
-    syscall(SYS_read, fd(), &rings, sizeof rings);
+  void clear() const {
+    std::uint64_t signals = 0;
+    syscall(SYS_read, fd(), &signals, sizeof signals);
   }
 
  private:

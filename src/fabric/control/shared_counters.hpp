@@ -12,7 +12,7 @@ namespace verbena::control {
 
 /// The port counters of one process. Under --expect-traffic or --strict they live in a folder, so
 /// they can be added up however the process ends and in whichever namespace it ran.
-struct Tally {
+struct SharedCounters {
   /// Names the folder for the files.
   static constexpr const char* kVariable = "VERBENA_TALLY";
 

@@ -7,7 +7,7 @@ namespace verbena {
 
 /// How full a work queue is. As on a card, a slot is taken by posting and given back by polling.
 /// take() runs under the engine's lock; give_back() runs on any thread that polls.
-class Occupancy {
+class SlotCounter {
  public:
   std::uint32_t used() const { return taken_ - given_back_.load(std::memory_order_relaxed); }
   void take() { ++taken_; }

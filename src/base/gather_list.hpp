@@ -7,7 +7,7 @@
 namespace verbena {
 
 /// A packet's payload where it lies: pieces of the program's memory, for a link to copy once.
-class Gather {
+class GatherList {
  public:
   static constexpr unsigned kMaxPieces = 32;
   static constexpr std::uint32_t kMaxSize = 64 * KiB;

@@ -2,15 +2,15 @@
 
 #include <atomic>
 
-#include "os/doorbell.hpp"
 #include "os/shared_memory.hpp"
+#include "os/wakeup.hpp"
 #include "protocol/verbs/limits.hpp"
 #include "protocol/verbs/qp_snapshot.hpp"
 
 namespace verbena::control {
 
-/// A request that anyone may make, and a process fulfils when its doorbell wakes it.
-struct Errand {
+/// A request that anyone may make, and a process fulfils when its wake-up wakes it.
+struct ControlRequest {
   std::atomic<std::uint32_t> asked;
   std::atomic<std::uint32_t> done;
 
@@ -22,11 +22,11 @@ struct Errand {
 
 /// Where a process shows itself to its peers and to `verbena status`. It is a sparse shared file,
 /// and nothing is written there until someone asks or a connection fails. Nobody waits for long.
-struct Board {
+struct ControlPage {
   /// One queue pair that a peer wonders about.
-  struct Inquiry {
+  struct QpQuery {
     std::atomic<Qpn> question;
-    std::atomic<std::uint32_t> edition;  ///< Odd while the answer is being written.
+    std::atomic<std::uint32_t> sequence;  ///< Odd while the answer is being written.
     bool exists;
     QpSnapshot answer;
   };
@@ -39,34 +39,34 @@ struct Board {
     std::uint32_t mtu;
   };
   /// All that the process has.
-  struct Census {
+  struct Snapshot {
     FixedText<2048> faults;
     std::array<Device, limits::kDevices> devices;
     std::uint32_t qp_count;
     std::array<QpSnapshot, limits::kQueuePairs> qps;
   };
 
-  Errand take_news;  ///< Ask the daemon for the ports and the fault rules.
-  Errand answer_inquiries;
-  Errand take_census;
+  ControlRequest reload;  ///< Ask the daemon for the ports and the fault rules.
+  ControlRequest answer_queries;
+  ControlRequest take_snapshot;
   std::atomic<std::uint32_t> is_gone;
   FixedText<32> command;
-  std::array<Inquiry, 32> inquiries;
-  Census census;
+  std::array<QpQuery, 32> queries;
+  Snapshot snapshot;
 
-  Inquiry& inquiry_about(Qpn qpn) { return inquiries[qpn % inquiries.size()]; }
+  QpQuery& query_about(Qpn qpn) { return queries[qpn % queries.size()]; }
 };
 
-/// Another process's board.
-struct BoardAccess {
+/// Another process's control page.
+struct ControlAccess {
   pid_t pid;
-  os::Mapped<Board> board;
-  os::Doorbell doorbell;
-  os::Descriptor tally;
+  os::Mapped<ControlPage> control_page;
+  os::Wakeup wakeup;
+  os::Descriptor shared_counters;
 
-  void ask(Errand Board::*errand) const {
-    ++((*board).*errand).asked;
-    doorbell.ring();
+  void ask(ControlRequest ControlPage::*request) const {
+    ++((*control_page).*request).asked;
+    wakeup.signal();
   }
 };
 

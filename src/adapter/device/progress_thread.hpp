@@ -16,9 +16,9 @@ class Engine;
 /// It is either *attentive*, woken by every packet, or *napping*. Waking it would cost a polling
 /// program more than the packet itself, so when it keeps finding the program at work it naps, and
 /// looks once a millisecond whether the program still polls.
-class ServiceThread {
+class ProgressThread {
  public:
-  ServiceThread(Engine& engine, Attachment& attachment)
+  ProgressThread(Engine& engine, Attachment& attachment)
       : engine_{engine}, attachment_{attachment} {}
 
   Result<> start();

@@ -2,17 +2,17 @@
 
 namespace verbena {
 
-/// One object's place in a WaitingLine. It leaves the line when it is destroyed.
+/// One object's place in a IntrusiveList. It leaves the line when it is destroyed.
 template <class T>
-class Place {
+class ListHook {
  public:
-  explicit Place(T* owner) : owner_{owner} {}
-  Place(const Place&) = delete;
-  Place& operator=(const Place&) = delete;
-  ~Place() { leave(); }
+  explicit ListHook(T* owner) : owner_{owner} {}
+  ListHook(const ListHook&) = delete;
+  ListHook& operator=(const ListHook&) = delete;
+  ~ListHook() { unlink(); }
 
-  bool is_waiting() const { return next_ != this; }
-  void leave() {
+  bool is_linked() const { return next_ != this; }
+  void unlink() {
     previous_->next_ = next_;
     next_->previous_ = previous_;
     previous_ = next_ = this;
@@ -20,36 +20,36 @@ class Place {
 
  private:
   template <class>
-  friend class WaitingLine;
+  friend class IntrusiveList;
 
   T* owner_;
-  Place* previous_ = this;
-  Place* next_ = this;
+  ListHook* previous_ = this;
+  ListHook* next_ = this;
 };
 
 /// A first-in, first-out queue that never allocates and holds each object at most once.
 template <class T>
-class WaitingLine {
+class IntrusiveList {
  public:
-  bool empty() const { return !end_.is_waiting(); }
+  bool empty() const { return !end_.is_linked(); }
   T& front() const { return *end_.next_->owner_; }
 
   /// Goes to the back, unless it is already waiting.
-  void join(Place<T>& place) {
-    if (place.is_waiting()) return;
+  void push_back(ListHook<T>& place) {
+    if (place.is_linked()) return;
     place.previous_ = end_.previous_;
     place.next_ = &end_;
     end_.previous_->next_ = &place;
     end_.previous_ = &place;
   }
-  T& pop() {
+  T& pop_front() {
     T& first = front();
-    end_.next_->leave();
+    end_.next_->unlink();
     return first;
   }
 
  private:
-  Place<T> end_{nullptr};
+  ListHook<T> end_{nullptr};
 };
 
 }  // namespace verbena

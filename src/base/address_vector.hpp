@@ -9,7 +9,7 @@ namespace verbena {
 
 /// What the layers below the transport say about a packet: its IP header on RoCE, and its local
 /// and global route headers on InfiniBand.
-struct Envelope {
+struct AddressVector {
   Gid source;  ///< Zero, like `destination`, on an InfiniBand path with no global route header.
   Gid destination;
   std::uint32_t flow_label = 0;
@@ -22,11 +22,11 @@ struct Envelope {
 
   bool is_global() const { return !destination.is_zero(); }
   bool has_met_congestion() const { return (traffic_class & kEcnBits) == kCongestionMet; }
-  bool operator==(const Envelope& other) const {
+  bool operator==(const AddressVector& other) const {
     return std::memcmp(this, &other, sizeof other) == 0;
   }
 };
 
-static_assert(std::has_unique_object_representations_v<Envelope>);
+static_assert(std::has_unique_object_representations_v<AddressVector>);
 
 }  // namespace verbena

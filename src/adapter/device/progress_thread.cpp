@@ -1,4 +1,4 @@
-#include "adapter/device/service_thread.hpp"
+#include "adapter/device/progress_thread.hpp"
 
 #include <poll.h>
 #include <sched.h>
@@ -36,12 +36,12 @@ void ask_for_prompt_wake_ups() {
 
 }  // namespace
 
-Result<> ServiceThread::start() {
+Result<> ProgressThread::start() {
   const os::NoSignals no_signals;
   errno = pthread_create(
       &thread_, nullptr,
       [](void* self) -> void* {
-        static_cast<ServiceThread*>(self)->run();
+        static_cast<ProgressThread*>(self)->run();
         return nullptr;
       },
       this);
@@ -49,46 +49,46 @@ Result<> ServiceThread::start() {
   return {};
 }
 
-void ServiceThread::stop() {
+void ProgressThread::stop() {
   is_stopping_ = true;
   wake();
   pthread_join(thread_, nullptr);
 }
 
-void ServiceThread::wake() {
+void ProgressThread::wake() {
   wakes_at_.store(Instant{}, std::memory_order_relaxed);
-  attachment_.local_link().doorbell().ring();
+  attachment_.local_link().wakeup().signal();
 }
 
-void ServiceThread::brief() {
+void ProgressThread::brief() {
   if (!choose_acks() || engine_.next_deadline() < wakes_at_.load(std::memory_order_relaxed)) wake();
 }
 
 /// A program that polls for its completions finds their acknowledgements itself.
-bool ServiceThread::choose_acks() {
-  return attachment_.local_link().want_acks(engine_.notices().is_any_queue_armed() ||
-                                            attachment_.dispatcher().has_stalled_senders());
+bool ProgressThread::choose_acks() {
+  return attachment_.local_link().want_acks(engine_.notifier().is_any_queue_armed() ||
+                                            attachment_.scheduler().has_stalled_senders());
 }
 
-void ServiceThread::run() {
+void ProgressThread::run() {
   prctl(PR_SET_NAME, "verbena");
   ask_for_prompt_wake_ups();
   cpu_set_t cpus;
   can_spin_ = sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) > 1;
   redundancy_for_nap_ = kLeastRedundancyForNap;
   while (!is_stopping_) {
-    engine_.run_errands(attachment_.reporter().board());
+    engine_.serve_control_requests(attachment_.reporter().control_page());
     is_napping() ? nap() : attend();
   }
 }
 
-void ServiceThread::attend() {
+void ProgressThread::attend() {
   std::unique_lock lock{engine_.lock_, std::try_to_lock};
   const bool was_contended = !lock;
   if (was_contended) lock.lock();
 
   const Instant now = os::now();
-  const Progress progress = engine_.step(now, now < spins_until_, Dispatcher::Acks::send);
+  const Progress progress = engine_.step(now, now < spins_until_, Scheduler::Acks::send);
   if (should_nap(was_contended, progress)) {
     is_napping_ = true;
     return;
@@ -111,21 +111,21 @@ void ServiceThread::attend() {
   attachment_.local_link().wake_up();
 }
 
-bool ServiceThread::should_nap(bool was_contended, Progress progress) {
+bool ProgressThread::should_nap(bool was_contended, Progress progress) {
   // A nap that kept a one-sided request waiting was a mistake; be slower to take the next.
   if (std::exchange(has_just_napped_, false) && progress.served_one_sided) {
     redundancy_for_nap_ = std::min(4 * redundancy_for_nap_, kMostRedundancyForNap);
   }
   if (std::exchange(polls_seen_, engine_.polls()) == polls_seen_) return false;
   const bool was_needed =
-      engine_.notices().is_any_queue_armed() || (progress.served_one_sided && !was_contended);
+      engine_.notifier().is_any_queue_armed() || (progress.served_one_sided && !was_contended);
   redundancy_ = was_needed ? std::max(redundancy_ - 2, 0) : redundancy_ + 1;
   if (was_needed || redundancy_ < redundancy_for_nap_) return false;
   redundancy_ = 0;
   return true;
 }
 
-void ServiceThread::nap() {
+void ProgressThread::nap() {
   wait(os::now() + kNap, false);
   const std::uint32_t before = std::exchange(polls_seen_, engine_.polls());
   const std::uint32_t polls = polls_seen_ - before;
@@ -139,15 +139,15 @@ void ServiceThread::nap() {
   has_just_napped_ = true;
 }
 
-void ServiceThread::wait(Instant deadline, bool for_packets) {
-  const os::Doorbell& doorbell = attachment_.local_link().doorbell();
+void ProgressThread::wait(Instant deadline, bool for_packets) {
+  const os::Wakeup& wakeup = attachment_.local_link().wakeup();
   std::array<pollfd, 3> watched{
-      {{.fd = doorbell.fd(), .events = POLLIN},
+      {{.fd = wakeup.fd(), .events = POLLIN},
        {.fd = attachment_.daemon().fd(), .events = POLLRDHUP},
        {.fd = for_packets ? attachment_.wire_fd() : -1, .events = POLLIN}}};
   const timespec left = os::to_timespec(std::max(deadline - os::now(), Duration::zero()));
   ppoll(watched.data(), watched.size(), deadline == kNever ? nullptr : &left, nullptr);
-  if (watched[0].revents != 0) doorbell.silence();
+  if (watched[0].revents != 0) wakeup.clear();
   if (watched[1].revents != 0 || (watched[0].revents & POLLNVAL) != 0) {
     is_stopping_ = true;
     engine_.lose_fabric();

@@ -6,36 +6,39 @@
 namespace verbena {
 
 /// Some packets, as the two limits on what is in flight measure them.
-struct Load {
+struct Volume {
   std::uint64_t bytes = 0;
   std::uint64_t packets = 0;
 
   /// In a socket's buffer. Linux charges up to twice a packet's size, and for bookkeeping besides.
   constexpr std::uint64_t cost() const { return 2 * bytes + KiB * packets; }
 
-  Load& operator+=(const Load& other) {
+  Volume& operator+=(const Volume& other) {
     return *this = {bytes + other.bytes, packets + other.packets};
   }
-  Load& operator-=(const Load& other) {
+  Volume& operator-=(const Volume& other) {
     return *this = {bytes - other.bytes, packets - other.packets};
   }
 };
 
 /// The way to one peer process, as the transport sees it. It limits what all queue pairs together
 /// send there: to what the peer's socket can hold, and to what congestion control allows.
-class Carrier {
+class SendWindow {
  public:
   struct Traits {
-    std::uint32_t train_bytes = 0;  ///< The longest train of packets it takes; 0 if it takes none.
+    std::uint32_t max_gso_bytes =
+        0;  ///< The longest GSO packet of packets it takes; 0 if it takes none.
     Duration min_timeout{};
     std::uint64_t window = UINT64_MAX;  ///< As a Load's cost.
   };
 
-  Carrier(const Traits& traits, Congestion algorithm)
+  SendWindow(const Traits& traits, Congestion algorithm)
       : traits_{traits}, control_{CongestionControl::create(algorithm)} {}
 
-  void set_train_bytes(std::uint32_t bytes) { traits_.train_bytes = bytes; }
-  std::uint32_t max_payload(std::uint32_t mtu) const { return std::max(traits_.train_bytes, mtu); }
+  void set_max_gso_bytes(std::uint32_t bytes) { traits_.max_gso_bytes = bytes; }
+  std::uint32_t max_payload(std::uint32_t mtu) const {
+    return std::max(traits_.max_gso_bytes, mtu);
+  }
   Duration min_timeout() const { return traits_.min_timeout; }
   /// How many packets of a size make up about half of what may be in flight.
   std::uint64_t half_window(std::uint32_t mtu) const;
@@ -49,10 +52,10 @@ class Carrier {
   /// More must also wait until then.
   Instant paused_until() const { return pacer_.paused_until(); }
 
-  void on_sent(Instant now, const Load& load);
-  void on_delivered(Instant now, const Load& load, bool was_marked);
+  void on_sent(Instant now, const Volume& load);
+  void on_delivered(Instant now, const Volume& load, bool was_marked);
   /// The packets may or may not have arrived, and will be sent again.
-  void on_abandoned(const Load& load) { in_flight_ -= load; }
+  void on_abandoned(const Volume& load) { in_flight_ -= load; }
   void on_round_trip(Instant now, Duration sample);
   void on_notification(Instant now);
   void on_loss(Instant now);
@@ -63,7 +66,7 @@ class Carrier {
   Traits traits_;
   std::unique_ptr<CongestionControl> control_;
   Pacer pacer_;
-  Load in_flight_;
+  Volume in_flight_;
   Duration round_trip_{};
   Instant loss_counts_from_;
 };

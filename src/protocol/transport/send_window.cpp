@@ -1,4 +1,4 @@
-#include "protocol/transport/carrier.hpp"
+#include "protocol/transport/send_window.hpp"
 
 namespace verbena {
 namespace {
@@ -8,44 +8,44 @@ constexpr Duration kGuessedRoundTrip = 200us;
 
 }  // namespace
 
-Conditions Carrier::conditions(Instant now) const {
+Conditions SendWindow::conditions(Instant now) const {
   return {
       now,
       round_trip_ == Duration::zero() ? kGuessedRoundTrip : std::max(round_trip_, kLeastRoundTrip),
       static_cast<double>(in_flight_.bytes)};
 }
 
-std::uint64_t Carrier::half_window(std::uint32_t mtu) const {
-  const std::uint64_t packets = traits_.window / 2 / Load{mtu, 1}.cost();
+std::uint64_t SendWindow::half_window(std::uint32_t mtu) const {
+  const std::uint64_t packets = traits_.window / 2 / Volume{mtu, 1}.cost();
   if (!control_) return packets;
   const auto& [rate, window] = control_->allowance();
   const double allowed = std::min(window, rate * conditions({}).seconds()) / 2 / mtu;
   return static_cast<std::uint64_t>(std::min(allowed, static_cast<double>(packets)));
 }
 
-void Carrier::on_sent(Instant now, const Load& load) {
+void SendWindow::on_sent(Instant now, const Volume& load) {
   in_flight_ += load;
   if (control_) pacer_.charge(now, load.bytes, control_->allowance().bytes_per_second);
 }
 
-void Carrier::on_delivered(Instant now, const Load& load, bool was_marked) {
+void SendWindow::on_delivered(Instant now, const Volume& load, bool was_marked) {
   if (control_)
     control_->on_delivered(conditions(now), static_cast<double>(load.bytes), was_marked);
   in_flight_ -= load;
 }
 
-void Carrier::on_round_trip(Instant now, Duration sample) {
+void SendWindow::on_round_trip(Instant now, Duration sample) {
   if (!control_) return;
   round_trip_ = round_trip_ == Duration::zero() ? sample : round_trip_ + (sample - round_trip_) / 8;
   control_->on_round_trip(conditions(now), sample);
 }
 
-void Carrier::on_notification(Instant now) {
+void SendWindow::on_notification(Instant now) {
   // With nothing in flight it is about responses to reads, which their requester paces.
   if (control_ && in_flight_.bytes > 0) control_->on_notification(conditions(now));
 }
 
-void Carrier::on_loss(Instant now) {
+void SendWindow::on_loss(Instant now) {
   // Losses within one round trip, of however many queue pairs, have one cause.
   if (!control_ || now < loss_counts_from_) return;
   loss_counts_from_ = now + conditions(now).round_trip;

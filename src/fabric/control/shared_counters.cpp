@@ -1,4 +1,4 @@
-#include "fabric/control/tally.hpp"
+#include "fabric/control/shared_counters.hpp"
 
 #include <fcntl.h>
 
@@ -6,26 +6,27 @@
 
 namespace verbena::control {
 
-Result<os::Descriptor> Tally::create() {
+Result<os::Descriptor> SharedCounters::create() {
   os::Descriptor file;
   if (const char* const folder = std::getenv(kVariable)) {
     // The folder is gone if we have outlived the run. Then nobody will ask.
     std::string path = text("{}/XXXXXX", folder);
     file = os::Descriptor{mkostemp(path.data(), O_CLOEXEC)};
-    if (file && posix_fallocate(file.get(), 0, sizeof(Tally)) != 0) file = {};
+    if (file && posix_fallocate(file.get(), 0, sizeof(SharedCounters)) != 0) file = {};
   }
-  return file ? std::move(file) : os::make_sealed_memory("verbena-tally", sizeof(Tally));
+  return file ? std::move(file) : os::make_sealed_memory("verbena-tally", sizeof(SharedCounters));
 }
 
-void Tally::add(const os::Descriptor& file, Sums& sums) {
-  Tally tally;
-  if (pread(file.get(), &tally, sizeof tally, 0) != sizeof tally) return;
-  for (const auto& [device, counters] : tally.ports) {
+void SharedCounters::add(const os::Descriptor& file, Sums& sums) {
+  SharedCounters shared_counters;
+  if (pread(file.get(), &shared_counters, sizeof shared_counters, 0) != sizeof shared_counters)
+    return;
+  for (const auto& [device, counters] : shared_counters.ports) {
     if (!device.view().empty()) sums[std::string{device.view()}] += counters;
   }
 }
 
-Tally::Sums Tally::add_up(const std::filesystem::path& folder) {
+SharedCounters::Sums SharedCounters::add_up(const std::filesystem::path& folder) {
   Sums sums;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator{folder, ignored})

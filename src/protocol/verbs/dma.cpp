@@ -1,4 +1,4 @@
-#include "protocol/verbs/memory.hpp"
+#include "protocol/verbs/dma.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -20,13 +20,13 @@ void store_tail_last(Bytes from, std::uint8_t* to) {
   std::memcpy(to + body, &from[body], kWord);
 }
 
-bool needs_pager(Extent extent) {
+bool needs_checked_access(Extent extent) {
   return extent.backing == Backing::on_demand || extent.backing == Backing::checked;
 }
 
 }  // namespace
 
-tl::unexpected<Refusal> Memory::not_mapped(Extent extent) const {
+tl::unexpected<Error> Dma::not_mapped(Extent extent) const {
   const void* const address = extent.data;
   if (extent.backing == Backing::on_demand) {
     return refuse(EFAULT,
@@ -41,8 +41,8 @@ tl::unexpected<Refusal> Memory::not_mapped(Extent extent) const {
 
 /// Calls `visit(extent, bytes done, bytes here)` for each piece, until it returns false.
 template <class Visit>
-Result<> Memory::for_each_extent(Sges message, std::uint32_t offset, std::uint32_t size,
-                                 const Accessor& accessor, Visit visit) {
+Result<> Dma::for_each_extent(Sges message, std::uint32_t offset, std::uint32_t size,
+                              const Accessor& accessor, Visit visit) {
   std::uint32_t done = 0;
   for (const ibv_sge& sge : message) {
     if (done == size) break;
@@ -61,8 +61,8 @@ Result<> Memory::for_each_extent(Sges message, std::uint32_t offset, std::uint32
   return {};
 }
 
-Result<> Memory::gather(Sges message, std::uint32_t offset, std::uint32_t size,
-                        const Accessor& accessor, Gather& out) {
+Result<> Dma::gather(Sges message, std::uint32_t offset, std::uint32_t size,
+                     const Accessor& accessor, GatherList& out) {
   return for_each_extent(message, offset, size, accessor,
                          [&](Extent extent, std::uint32_t done, std::uint32_t here) {
                            if (extent.backing == Backing::mapped) [[likely]] {
@@ -71,14 +71,15 @@ Result<> Memory::gather(Sges message, std::uint32_t offset, std::uint32_t size,
                            }
                            const MutableBytes copy = bounce_.slice(done, here);
                            out.append(copy);
-                           if (needs_pager(extent)) return pager_.read(extent.data, copy);
+                           if (needs_checked_access(extent))
+                             return checked_.read(extent.data, copy);
                            std::ranges::fill(copy, 0);
                            return true;
                          });
 }
 
-bool Memory::gather_again(const ibv_sge& source, std::uint32_t offset, std::uint32_t size,
-                          const Accessor& accessor, Gather& out) {
+bool Dma::gather_again(const ibv_sge& source, std::uint32_t offset, std::uint32_t size,
+                       const Accessor& accessor, GatherList& out) {
   if (size == 0) return true;
   const auto extent = keys.translate(source, accessor);
   if (!extent) return false;
@@ -86,22 +87,22 @@ bool Memory::gather_again(const ibv_sge& source, std::uint32_t offset, std::uint
     return gather({&source, 1}, offset, size, accessor, out).has_value();
   const MutableBytes copy = bounce_.slice(0, size);
   out.append(copy);
-  return pager_.read_again(extent->data + offset, copy);
+  return checked_.read_again(extent->data + offset, copy);
 }
 
-Result<> Memory::scatter(Sges message, std::uint32_t offset, Bytes bytes,
-                         const Accessor& accessor) {
+Result<> Dma::scatter(Sges message, std::uint32_t offset, Bytes bytes, const Accessor& accessor) {
   return for_each_extent(message, offset, static_cast<std::uint32_t>(bytes.size()), accessor,
                          [&](Extent extent, std::uint32_t done, std::uint32_t here) {
                            const Bytes piece = bytes.subspan(done, here);
                            if (extent.backing == Backing::mapped)
                              store_tail_last(piece, extent.data);
-                           return !needs_pager(extent) || pager_.write(piece, extent.data);
+                           return !needs_checked_access(extent) ||
+                                  checked_.write(piece, extent.data);
                          });
 }
 
-Result<std::uint64_t*> Memory::word(std::uint64_t address, std::uint32_t key,
-                                    const Accessor& accessor) {
+Result<std::uint64_t*> Dma::word(std::uint64_t address, std::uint32_t key,
+                                 const Accessor& accessor) {
   auto extent = keys.translate({address, sizeof(std::uint64_t), key}, accessor);
   VERBENA_CHECK(extent);
   if (reinterpret_cast<std::uintptr_t>(extent->data) % sizeof(std::uint64_t) != 0) {
@@ -111,7 +112,7 @@ Result<std::uint64_t*> Memory::word(std::uint64_t address, std::uint32_t key,
                   address);
   }
   auto* const word = reinterpret_cast<std::uint64_t*>(extent->data);
-  if (needs_pager(*extent) && !pager_.is_writable(word)) return not_mapped(*extent);
+  if (needs_checked_access(*extent) && !checked_.is_writable(word)) return not_mapped(*extent);
   return word;
 }
 
