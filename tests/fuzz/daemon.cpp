@@ -42,8 +42,8 @@ Command command_of(std::uint32_t code, const Body& body) {
 Command make_valid_command(Input& input) {
   const std::uint32_t code = input.below(26);
   const std::uint32_t id = input.below(4);
-  const rdma_ucm_conn_param terms{.private_data_len = input.one_of<std::uint8_t>({0, 56, 255}),
-                                  .valid = 1};
+  const rdma_ucm_conn_param params{.private_data_len = input.one_of<std::uint8_t>({0, 56, 255}),
+                                   .valid = 1};
   switch (code) {
     case RDMA_USER_CM_CMD_CREATE_ID:
       return command_of(code, rdma_ucm_create_id{.uid = 1,
@@ -57,9 +57,9 @@ Command make_valid_command(Input& input) {
     case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
       return command_of(code, rdma_ucm_join_ip_mcast{.addr = pick_address(input), .id = id});
     case RDMA_USER_CM_CMD_CONNECT:
-      return command_of(code, rdma_ucm_connect{terms, id});
+      return command_of(code, rdma_ucm_connect{params, id});
     case RDMA_USER_CM_CMD_ACCEPT:
-      return command_of(code, rdma_ucm_accept{1, terms, id});
+      return command_of(code, rdma_ucm_accept{1, params, id});
     case RDMA_USER_CM_CMD_SET_OPTION:
       return command_of(code,
                         rdma_ucm_set_option{input.below(2), id, 0, input.below(5), input.below(5)});
@@ -85,7 +85,7 @@ Command make_command(Input& input) {
 std::vector<Command> make_opening(Input& input) {
   const auto space = input.one_of<std::uint16_t>({RDMA_PS_TCP, RDMA_PS_UDP});
   const sockaddr_in6 address = pick_address(input);
-  const rdma_ucm_conn_param terms{.valid = 1};
+  const rdma_ucm_conn_param params{.valid = 1};
   const Command create =
       command_of(RDMA_USER_CM_CMD_CREATE_ID, rdma_ucm_create_id{.uid = 1, .ps = space});
   const Command get_event = command_of(RDMA_USER_CM_CMD_GET_EVENT, rdma_ucm_get_event{});
@@ -96,11 +96,11 @@ std::vector<Command> make_opening(Input& input) {
       command_of(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen{}),
       command_of(RDMA_USER_CM_CMD_RESOLVE_IP, rdma_ucm_resolve_ip{.dst_addr = address, .id = 1}),
       command_of(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route{1}),
-      command_of(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{terms, 1}),
+      command_of(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{params, 1}),
       get_event,
       get_event,
       get_event,
-      command_of(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{1, terms, 2}),
+      command_of(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{1, params, 2}),
       get_event,
       get_event,
       command_of(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = 1})};
@@ -192,7 +192,7 @@ void ucma_commands(Input input) {
   EventLoop loop{os::make_epoll().value()};
   std::optional<ucma::Switchboard> switchboard;
   WirePorts wire{loop, os::make_epoll().value(),
-                 [&](const cm::Message& message) { switchboard->handle(message); }};
+                 [&](const cm::Message& message) { switchboard->handle_message(message); }};
   switchboard.emplace(loop, wire);
   const Settings settings = Settings::from_lines(pick_settings(input)).value();
   const std::vector<Port> ports = describe_ports(settings).value();
@@ -214,7 +214,7 @@ void ucma_commands(Input input) {
       ucma::close_channel(*switchboard, session, channel);
     } else if (const auto id = session.identifiers.find(input.below(4)); step < 12) {
       const bool is_connected = id != session.identifiers.end() && id->second.connection;
-      switchboard->handle(make_cm_message(
+      switchboard->handle_message(make_cm_message(
           input, is_connected ? static_cast<std::uint32_t>(*id->second.connection) : 0));
     } else {
       ucma::run_command(*switchboard, session, channel, make_command(input));

@@ -183,11 +183,13 @@ void ring(Input input) {
 }
 
 void iwarp(Input input) {
-  Data hello =
-      wire::mpa::Greeting{.depths = wire::mpa::Greeting::Depths{}, .private_data = {1}}.encode();
+  Data hello = wire::mpa::StartupFrame{
+      .enhanced = wire::mpa::StartupFrame::EnhancedData{},
+      .private_data = {
+          1}}.encode();
   input.spoil_or_cut(hello);
-  if (const auto greeting = wire::mpa::Greeting::parse(hello))
-    insist(wire::mpa::Greeting::parse(greeting->encode()).has_value());
+  if (const auto greeting = wire::mpa::StartupFrame::parse(hello))
+    insist(wire::mpa::StartupFrame::parse(greeting->encode()).has_value());
 
   const wire::mpa::Agreement agreement{.has_crc = input.flag(),
                                        .sends_markers = input.flag(),

@@ -2,7 +2,7 @@
 
 #include "fuzz/targets.hpp"
 #include "protocol/cm/connection.hpp"
-#include "protocol/cm/terms.hpp"
+#include "protocol/cm/params.hpp"
 
 namespace verbena::fuzz {
 

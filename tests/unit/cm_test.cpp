@@ -3,7 +3,7 @@
 #include <random>
 
 #include "protocol/cm/agent.hpp"
-#include "protocol/cm/terms.hpp"
+#include "protocol/cm/params.hpp"
 #include "protocol/wire/packet.hpp"
 #include "unit/capture.hpp"
 
@@ -26,35 +26,38 @@ std::vector<Mad> mads_in(const std::string& capture) {
 
 /// Ours, with the IDs that Linux happened to choose.
 bool equals_linux(Mad ours, const Mad& theirs) {
-  ours.set_transaction(theirs.transaction()).set(wire::kSenderId, theirs.get(wire::kSenderId));
-  if (theirs.kind() == Mad::Kind::reply) ours.set(wire::kReceiverId, theirs.get(wire::kReceiverId));
+  ours.set_transaction_id(theirs.transaction_id())
+      .set(wire::kLocalCommId, theirs.get(wire::kLocalCommId));
+  if (theirs.kind() == Mad::Kind::rep)
+    ours.set(wire::kRemoteCommId, theirs.get(wire::kRemoteCommId));
   return std::ranges::equal(ours.bytes(), theirs.bytes());
 }
 
 TEST(CmMessages, LinuxsRequestsAreReadAndMadeAgainByteForByte) {
   for (const char* capture :
        {"roce-cm-rping.pcap", "roce-ipv6-cm-rping.pcap", "roce-cm-sidr.pcap"}) {
-    const Mad request = mads_in(capture).at(0);
-    const Proposal proposal = read_request(request).value();
-    EXPECT_TRUE(equals_linux(make_request(proposal), request)) << capture;
-    EXPECT_EQ(proposal.destination.port, 7174);
-    EXPECT_EQ(proposal.terms.private_data.size(), proposal.transport == Transport::ud ? 180 : 56);
+    const Mad mad = mads_in(capture).at(0);
+    const ConnectRequest request = read_request(mad).value();
+    EXPECT_TRUE(equals_linux(make_request(request), mad)) << capture;
+    EXPECT_EQ(request.destination.port, 7174);
+    EXPECT_EQ(request.params.private_data.size(), request.transport == Transport::ud ? 180 : 56);
   }
-  const Proposal rping = read_request(mads_in("roce-cm-rping.pcap").at(0)).value();
+  const ConnectRequest rping = read_request(mads_in("roce-cm-rping.pcap").at(0)).value();
   EXPECT_EQ(to_string(rping.destination), "192.0.2.3:7174");
-  EXPECT_EQ(std::tuple(rping.terms.qpn, rping.terms.initiator_depth, rping.mtu, rping.retry_count),
-            std::tuple(0x1A, 1, 3, 7));
+  EXPECT_EQ(
+      std::tuple(rping.params.qpn, rping.params.initiator_depth, rping.mtu, rping.retry_count),
+      std::tuple(0x1A, 1, 3, 7));
 }
 
 TEST(CmMessages, LinuxsAnswersAreRead) {
-  const Terms reply = read_reply(Transport::rc, mads_in("roce-cm-rping.pcap").at(1));
+  const ConnectionParams reply = read_reply(Transport::rc, mads_in("roce-cm-rping.pcap").at(1));
   EXPECT_EQ(
       std::tuple(reply.qpn, reply.receive_psn, reply.rnr_retry_count, reply.private_data.size()),
       std::tuple(0x23, 0x72C417, 7, 196));
-  const Terms lookup = read_reply(Transport::ud, mads_in("roce-cm-sidr.pcap").at(1));
-  EXPECT_EQ(std::pair(lookup.qpn, lookup.qkey), std::pair(0x24U, 0x0123'4567U));
-  EXPECT_EQ(mads_in("roce-cm-reject.pcap").at(1).get(wire::reject::kReason),
-            wire::reject::kInvalidServiceId);
+  const ConnectionParams sidr = read_reply(Transport::ud, mads_in("roce-cm-sidr.pcap").at(1));
+  EXPECT_EQ(std::pair(sidr.qpn, sidr.qkey), std::pair(0x24U, 0x0123'4567U));
+  EXPECT_EQ(mads_in("roce-cm-reject.pcap").at(1).get(wire::rej::kReason),
+            wire::rej::kInvalidServiceId);
 }
 
 /// Two connection managers in virtual time, on a link that loses, duplicates and reorders.
@@ -62,7 +65,7 @@ class Managers {
  public:
   struct End {
     Agent agent;
-    Handle handle{};
+    CommId comm_id{};
     Kinds events;
   };
 
@@ -70,18 +73,18 @@ class Managers {
       : client{Agent{seed}}, server{Agent{~seed}}, random_{seed} {}
 
   void connect(Transport transport = Transport::rc) {
-    const Way way{{.source = Gid::from_ipv4(1), .destination = Gid::from_ipv4(2)}};
-    client.handle = client.agent.connect(now, {way, make_request({.transport = transport})});
+    const Route route{{.source = Gid::from_ipv4(1), .destination = Gid::from_ipv4(2)}};
+    client.comm_id = client.agent.connect(now, {route, make_request({.transport = transport})});
   }
   bool accept(Transport transport = Transport::rc) {
     return server.agent.with(
-        server.handle, [&](Connection& it) { return it.accept(now, make_reply(transport, {})); });
+        server.comm_id, [&](Connection& it) { return it.accept(now, make_reply(transport, {})); });
   }
-  bool confirm() {
-    return client.agent.with(client.handle, [](Connection& it) { return it.confirm(); });
+  bool send_rtu() {
+    return client.agent.with(client.comm_id, [](Connection& it) { return it.send_rtu(); });
   }
   bool disconnect(End& end) {
-    return end.agent.with(end.handle, [&](Connection& it) { return it.disconnect(now); });
+    return end.agent.with(end.comm_id, [&](Connection& it) { return it.disconnect(now); });
   }
 
   /// Runs until `end` has had this many events, or for so long.
@@ -97,7 +100,7 @@ class Managers {
       if (next > stop) return;
       while (!in_flight_.empty() && in_flight_.begin()->first <= now) {
         const auto [to, message] = in_flight_.extract(in_flight_.begin()).mapped();
-        to->agent.handle(now, message);
+        to->agent.handle_message(now, message);
       }
       for (End* each : {&client, &server}) each->agent.handle_timeouts(now);
     }
@@ -109,20 +112,20 @@ class Managers {
     await(server);
     ASSERT_TRUE(accept());
     await(client);
-    ASSERT_TRUE(confirm());
+    ASSERT_TRUE(send_rtu());
     await(server);
   }
 
   End client;
   End server;
   Instant now;
-  double trouble = 0;  ///< The chance of loss, and of duplication.
+  double fault_chance = 0;  ///< The chance of loss, and of duplication.
   std::function<bool(Mad::Kind)> drops = [](Mad::Kind) { return false; };
   std::map<Mad::Kind, int> sent;
 
  private:
   void collect(End& from, End& to) {
-    std::bernoulli_distribution fired{trouble};
+    std::bernoulli_distribution fired{fault_chance};
     for (const Message& message : std::exchange(from.agent.outbox.messages, {})) {
       ++sent[message.mad.kind()];
       if (drops(message.mad.kind()) || fired(random_)) continue;
@@ -133,7 +136,7 @@ class Managers {
       }
     }
     for (const Event& event : std::exchange(from.agent.outbox.events, {})) {
-      from.handle = event.handle;
+      from.comm_id = event.comm_id;
       from.events.push_back(event.kind);
     }
   }
@@ -146,7 +149,7 @@ TEST(CmProtocol, SurvivesAFifthOfItsMessagesLostAndDuplicated) {
   for (std::uint32_t seed = 1; seed <= 1000; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Managers net{seed};
-    net.trouble = 0.2;
+    net.fault_chance = 0.2;
     ASSERT_NO_FATAL_FAILURE(net.establish());
     Managers::End& first = seed % 2 == 0 ? net.client : net.server;
     Managers::End& second = seed % 2 == 0 ? net.server : net.client;
@@ -155,83 +158,85 @@ TEST(CmProtocol, SurvivesAFifthOfItsMessagesLostAndDuplicated) {
     ASSERT_TRUE(net.disconnect(second));
     net.run(1min);
 
-    ASSERT_EQ(net.client.events, (Kinds{Kind::reply, Kind::disconnected, Kind::time_wait_over}));
-    ASSERT_EQ(net.server.events,
-              (Kinds{Kind::request, Kind::established, Kind::disconnected, Kind::time_wait_over}));
+    ASSERT_EQ(net.client.events,
+              (Kinds{Kind::rep_received, Kind::disconnected, Kind::time_wait_exit}));
+    ASSERT_EQ(net.server.events, (Kinds{Kind::req_received, Kind::established, Kind::disconnected,
+                                        Kind::time_wait_exit}));
     for (Managers::End* end : {&first, &second}) {
-      end->agent.release(net.now, end->handle);
+      end->agent.release(net.now, end->comm_id);
       ASSERT_EQ(end->agent.size(), 0);
     }
   }
 }
 
-TEST(CmProtocol, SoDoLookupsAndRejections) {
+TEST(CmProtocol, SidrAndRejectionsSurviveLossAndDuplication) {
   for (std::uint32_t seed = 1; seed <= 300; ++seed) {
     Managers net{seed};
-    net.trouble = 0.2;
+    net.fault_chance = 0.2;
     const Transport transport = seed % 2 == 0 ? Transport::ud : Transport::rc;
     const bool is_found = seed % 4 == 0;
     net.connect(transport);
     net.await(net.server);
     if (is_found) net.accept(transport);
-    net.server.agent.release(net.now, net.server.handle);
+    net.server.agent.release(net.now, net.server.comm_id);
     net.run(1min);
-    ASSERT_EQ(net.client.events, Kinds{is_found ? Kind::reply : Kind::rejected}) << "seed " << seed;
-    ASSERT_EQ(net.server.events, Kinds{Kind::request}) << "seed " << seed;
+    ASSERT_EQ(net.client.events, Kinds{is_found ? Kind::rep_received : Kind::rejected})
+        << "seed " << seed;
+    ASSERT_EQ(net.server.events, Kinds{Kind::req_received}) << "seed " << seed;
     ASSERT_EQ(net.server.agent.size(), 0);
   }
 }
 
-TEST(CmProtocol, ReceiptsKeepASlowProgramsPeerWaiting) {
+TEST(CmProtocol, MrasKeepASlowProgramsPeerWaiting) {
   Managers net;
   net.connect();
   net.run(5min);
   ASSERT_TRUE(net.accept());
   net.run(5min);
-  ASSERT_TRUE(net.confirm());
+  ASSERT_TRUE(net.send_rtu());
   net.run(1s);
-  EXPECT_EQ(net.server.events, (Kinds{Kind::request, Kind::established}));
-  EXPECT_GT(net.sent[Mad::Kind::receipt], 0);
+  EXPECT_EQ(net.server.events, (Kinds{Kind::req_received, Kind::established}));
+  EXPECT_GT(net.sent[Mad::Kind::mra], 0);
 }
 
-TEST(CmProtocol, SilenceIsUnansweredAfterSixteenTries) {
+TEST(CmProtocol, ARequestTimesOutAfterSixteenTries) {
   Managers net;
   net.drops = [](Mad::Kind) { return true; };
   net.connect();
   net.await(net.client);
-  EXPECT_EQ(net.client.events, Kinds{Kind::unanswered});
-  EXPECT_EQ(net.sent[Mad::Kind::request], 16);
+  EXPECT_EQ(net.client.events, Kinds{Kind::timed_out});
+  EXPECT_EQ(net.sent[Mad::Kind::req], 16);
 }
 
-TEST(CmProtocol, ALostRtuIsMadeUpForByARepeatOrByTheFirstPacket) {
+TEST(CmProtocol, ARetryOrTheFirstPacketMakesUpForALostRtu) {
   for (const bool has_packet : {false, true}) {
     Managers net;
     net.drops = [&](Mad::Kind kind) {
-      return kind == Mad::Kind::ready && (has_packet || net.sent[kind] == 1);
+      return kind == Mad::Kind::rtu && (has_packet || net.sent[kind] == 1);
     };
     net.connect();
     net.await(net.server);
     net.accept();
     net.await(net.client);
-    net.confirm();
-    if (has_packet) net.server.agent.with(net.server.handle, [](Connection& it) { it.notify(); });
+    net.send_rtu();
+    if (has_packet) net.server.agent.with(net.server.comm_id, [](Connection& it) { it.notify(); });
     net.run(1min);
-    EXPECT_EQ(net.server.events, (Kinds{Kind::request, Kind::established}));
+    EXPECT_EQ(net.server.events, (Kinds{Kind::req_received, Kind::established}));
   }
 }
 
-TEST(CmProtocol, AnOwnerThatLeavesIsHeardOfAtEveryStep) {
+TEST(CmProtocol, ThePeerLearnsOfAReleaseAtEveryStep) {
   Managers early;
   early.connect();
   early.await(early.server);
-  early.client.agent.release(early.now, early.client.handle);
+  early.client.agent.release(early.now, early.client.comm_id);
   early.await(early.server);
   EXPECT_EQ(early.server.events.back(), Kind::rejected);
   EXPECT_FALSE(early.accept());
 
   Managers late;
   late.establish();
-  late.server.agent.release(late.now, late.server.handle);
+  late.server.agent.release(late.now, late.server.comm_id);
   late.await(late.client);
   EXPECT_EQ(late.client.events.back(), Kind::disconnected);
 }
@@ -241,22 +246,21 @@ TEST(CmProtocol, ADisconnectIsAnsweredEvenIfTheOtherOwnerDoesNothing) {
   net.establish();
   net.disconnect(net.client);
   net.run(100ms);
-  EXPECT_EQ(net.sent[Mad::Kind::disconnect_reply], 0);
+  EXPECT_EQ(net.sent[Mad::Kind::drep], 0);
   net.run(1s);
   EXPECT_EQ(net.client.events.back(), Kind::disconnected);
 }
 
-TEST(CmProtocol, AStrangerWhoKnowsTheIdsCannotEndAConnection) {
+TEST(CmProtocol, ADreqFromAnotherAddressIsIgnored) {
   Managers net;
   net.establish();
-  Mad forged{Mad::Kind::disconnect_request};
-  forged.set(wire::kSenderId, static_cast<std::uint32_t>(net.client.handle))
-      .set(wire::kReceiverId, static_cast<std::uint32_t>(net.server.handle));
-  net.server.agent.handle(net.now, {{{.source = Gid::from_ipv4(9)}}, forged});
-  EXPECT_EQ(net.server.agent.find(net.server.handle)->state(), Connection::State::established);
-  net.server.agent.handle(net.now, {{{.source = Gid::from_ipv4(1)}}, forged});
-  EXPECT_EQ(net.server.agent.find(net.server.handle)->state(),
-            Connection::State::disconnect_received);
+  Mad forged{Mad::Kind::dreq};
+  forged.set(wire::kLocalCommId, static_cast<std::uint32_t>(net.client.comm_id))
+      .set(wire::kRemoteCommId, static_cast<std::uint32_t>(net.server.comm_id));
+  net.server.agent.handle_message(net.now, {{{.source = Gid::from_ipv4(9)}}, forged});
+  EXPECT_EQ(net.server.agent.find(net.server.comm_id)->state(), Connection::State::established);
+  net.server.agent.handle_message(net.now, {{{.source = Gid::from_ipv4(1)}}, forged});
+  EXPECT_EQ(net.server.agent.find(net.server.comm_id)->state(), Connection::State::dreq_received);
 }
 
 }  // namespace

@@ -133,8 +133,8 @@ TEST(Iwarp, TheStreamsOfLinuxParseAndEncodeBackToTheirBytes) {
   std::set<rdmap::Opcode> seen;
   for (auto [port, stream] : read_tcp_streams("iwarp-rping.pcap")) {
     const auto original = stream;
-    const std::size_t greeting_size = mpa::Greeting::size_from(stream);
-    auto encoded = mpa::Greeting::parse(Bytes{stream}.first(greeting_size)).value().encode();
+    const std::size_t startup_size = mpa::StartupFrame::size_from(stream);
+    auto encoded = mpa::StartupFrame::parse(Bytes{stream}.first(startup_size)).value().encode();
     for (mpa::Framing framing{false, false}; encoded.size() < stream.size();) {
       const auto frame = framing.open(MutableBytes{stream}.subspan(encoded.size())).value();
       std::ranges::copy(encode_again(frame.message, seen), std::back_inserter(encoded));

@@ -20,7 +20,7 @@ Daemon::Daemon(os::Descriptor epoll, os::Descriptor wire_epoll, os::Descriptor l
                os::Descriptor signals, os::Descriptor interface_news)
     : loop_{std::move(epoll)},
       wire_{loop_, std::move(wire_epoll),
-            [this](const cm::Message& message) { switchboard_.handle(message); }},
+            [this](const cm::Message& message) { switchboard_.handle_message(message); }},
       inventory_{loop_, std::move(interface_news), [this] { follow_devices(); }},
       listener_{loop_, std::move(listener), [this] { accept_one(); }},
       signals_{loop_, std::move(signals), [this] { is_stopping_ = true; }} {}

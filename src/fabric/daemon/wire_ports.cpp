@@ -31,7 +31,7 @@ Result<WirePorts::Lease> WirePorts::lease(const LocalAddress& address) {
 }
 
 void WirePorts::send(const cm::Message& message) {
-  const AddressVector& av = message.way.av;
+  const AddressVector& av = message.route.av;
   const auto port = ports_.lower_bound({av.source, 0});
   if (port == ports_.end() || port->first.gid != av.source) return;
 

@@ -34,7 +34,7 @@ std::string_view opcode_name(const wire::Header& header) {
 }
 
 std::string_view opcode_name(const wire::Mad& mad) {
-  return kManagement[1 + static_cast<int>(mad.kind()) - static_cast<int>(wire::Mad::Kind::request)];
+  return kManagement[1 + static_cast<int>(mad.kind()) - static_cast<int>(wire::Mad::Kind::req)];
 }
 
 std::string_view opcode_name(ibv_wr_opcode opcode) {

@@ -66,7 +66,7 @@ class Pairing {
   using CmName = std::tuple<Gid, Gid, std::uint32_t>;
   struct CmEnd {
     Flow* outgoing = nullptr;
-    std::uint64_t transaction = 0;
+    std::uint64_t transaction_id = 0;
   };
 
   Flow& flow_between(const Endpoint& from, const Endpoint& to) {
@@ -108,24 +108,23 @@ class Pairing {
   Flow& place_management(const Packet& packet, const wire::Mad& mad) {
     using enum wire::Mad::Kind;
     Flow& flow = flow_of_exchange(packet, mad);
-    if (mad.kind() == request) name_sender(flow, mad.get(wire::request::kQpn));
-    if (mad.kind() == reply) {
-      const Qpn qpn = mad.get(wire::reply::kQpn);
-      name_sender(flow, qpn != 0 ? qpn : mad.get(wire::reply::kXrcQpn));
+    if (mad.kind() == req) name_sender(flow, mad.get(wire::req::kQpn));
+    if (mad.kind() == rep) {
+      const Qpn qpn = mad.get(wire::rep::kQpn);
+      name_sender(flow, qpn != 0 ? qpn : mad.get(wire::rep::kXrcQpn));
     }
-    if (mad.kind() == lookup_request || mad.kind() == lookup_reply)
+    if (mad.kind() == sidr_req || mad.kind() == sidr_rep)
       flow.from.qpn = flow.to.qpn = wire::kManagementQpn;
     return flow;
   }
 
   Flow& flow_of_exchange(const Packet& packet, const wire::Mad& mad) {
     using enum wire::Mad::Kind;
-    const bool opens = mad.kind() == request || mad.kind() == lookup_request;
-    const bool is_anonymous = mad.kind() == lookup_reply;
-    const CmName sender{packet.source, packet.destination, mad.get(wire::kSenderId)};
-    const CmName receiver{
-        packet.destination, packet.source,
-        mad.get(is_anonymous ? wire::lookup_reply::kRequestId : wire::kReceiverId)};
+    const bool opens = mad.kind() == req || mad.kind() == sidr_req;
+    const bool is_anonymous = mad.kind() == sidr_rep;
+    const CmName sender{packet.source, packet.destination, mad.get(wire::kLocalCommId)};
+    const CmName receiver{packet.destination, packet.source,
+                          mad.get(is_anonymous ? wire::sidr_rep::kRequestId : wire::kRemoteCommId)};
 
     if (const auto peer = cm_ends_.find(receiver); !opens && peer != cm_ends_.end()) {
       Flow& flow = *peer->second.outgoing->reverse;
@@ -133,10 +132,10 @@ class Pairing {
       return flow;
     }
     CmEnd& end = cm_ends_[sender];
-    if (!end.outgoing || (opens && end.transaction != mad.transaction())) {
+    if (!end.outgoing || (opens && end.transaction_id != mad.transaction_id())) {
       Flow& out = flows_.emplace_back(Flow{.to = {packet.destination}});
       join(out, flows_.emplace_back(Flow{.to = {packet.source}}));
-      end = {&out, mad.transaction()};
+      end = {&out, mad.transaction_id()};
     }
     return *end.outgoing;
   }

@@ -5,14 +5,14 @@ namespace {
 
 bool expects_answer(wire::Mad::Kind kind) {
   using enum wire::Mad::Kind;
-  return kind == request || kind == reply || kind == disconnect_request || kind == lookup_request;
+  return kind == req || kind == rep || kind == dreq || kind == sidr_req;
 }
 
 bool answers(wire::Mad::Kind kind, wire::Mad::Kind question) {
   using enum wire::Mad::Kind;
-  if (question == lookup_request) return kind == lookup_reply;
-  if (question == disconnect_request) return kind == disconnect_reply || kind == disconnect_request;
-  return kind == reject || kind == (question == request ? reply : ready);
+  if (question == sidr_req) return kind == sidr_rep;
+  if (question == dreq) return kind == drep || kind == dreq;
+  return kind == rej || kind == (question == req ? rep : rtu);
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ Turn Handshake::enter(const Packet& packet, Side from) {
 
 void Handshake::enter_traffic(const Packet& packet, Side from) {
   if (wait_ && from != waiting_side_ && !packet.is_lost() &&
-      wait_->request->mad->kind() == wire::Mad::Kind::reply) {
+      wait_->request->mad->kind() == wire::Mad::Kind::rep) {
     wait_.reset();
   }
 }

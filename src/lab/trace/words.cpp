@@ -68,12 +68,12 @@ std::string name_of_transport(const Packet& packet) {
 const char* name_of_mad(MadKind kind) {
   constexpr const char* kNames[] = {"REQ",  "MRA",  "REJ",      "REP",     "RTU",
                                     "DREQ", "DREP", "SIDR REQ", "SIDR REP"};
-  return kNames[static_cast<unsigned>(kind) - static_cast<unsigned>(MadKind::request)];
+  return kNames[static_cast<unsigned>(kind) - static_cast<unsigned>(MadKind::req)];
 }
 
 const char* meaning_of_rejection(std::uint32_t reason) {
   switch (reason) {
-    using namespace wire::reject;
+    using namespace wire::rej;
     case kTimeout:
       return "timeout";
     case kInvalidCommId:
@@ -84,9 +84,9 @@ const char* meaning_of_rejection(std::uint32_t reason) {
       return "invalid transport service type";
     case kInvalidMtu:
       return "invalid path MTU";
-    case kConsumer:
+    case kConsumerReject:
       return "consumer reject, the program refused";
-    case kVendorOption:
+    case kVendorOptionNotSupported:
       return "vendor option not supported";
     default:
       return "see enum ib_cm_rej_reason";
@@ -101,25 +101,24 @@ std::string name_of_service_id(std::uint64_t id) {
 std::string fields_of_mad(const wire::Mad& mad) {
   using namespace wire;
   switch (mad.kind()) {
-    case MadKind::request:
+    case MadKind::req:
       return text("{}, starting PSN {}, MTU {}, timeout {}, {} retries",
-                  name_of_service_id(mad.get<std::uint64_t>(request::kServiceId)),
-                  mad.get(request::kStartingPsn), 128U << mad.get(request::kPathMtu),
-                  mad.get(request::kAckTimeout), mad.get(request::kRetryCount));
-    case MadKind::reply:
-      return text("starting PSN {}", mad.get(reply::kStartingPsn));
-    case MadKind::receipt:
+                  name_of_service_id(mad.get<std::uint64_t>(req::kServiceId)),
+                  mad.get(req::kStartingPsn), 128U << mad.get(req::kPathMtu),
+                  mad.get(req::kAckTimeout), mad.get(req::kRetryCount));
+    case MadKind::rep:
+      return text("starting PSN {}", mad.get(rep::kStartingPsn));
+    case MadKind::mra:
       return "received, but the answer will take longer";
-    case MadKind::reject:
-      return text("reason {}: {}", mad.get(reject::kReason),
-                  meaning_of_rejection(mad.get(reject::kReason)));
-    case MadKind::lookup_request:
-      return name_of_service_id(mad.get<std::uint64_t>(lookup_request::kServiceId));
-    case MadKind::lookup_reply:
-      if (const auto status = mad.get(lookup_reply::kStatus); status != lookup_reply::kFound)
+    case MadKind::rej:
+      return text("reason {}: {}", mad.get(rej::kReason),
+                  meaning_of_rejection(mad.get(rej::kReason)));
+    case MadKind::sidr_req:
+      return name_of_service_id(mad.get<std::uint64_t>(sidr_req::kServiceId));
+    case MadKind::sidr_rep:
+      if (const auto status = mad.get(sidr_rep::kStatus); status != sidr_rep::kSuccess)
         return text("refused with status {}", status);
-      return text("QP {:#x}, qkey {:#x}", mad.get(lookup_reply::kQpn),
-                  mad.get(lookup_reply::kQkey));
+      return text("QP {:#x}, qkey {:#x}", mad.get(sidr_rep::kQpn), mad.get(sidr_rep::kQkey));
     default:
       return {};
   }
@@ -195,9 +194,9 @@ std::string consequence_of(const Packet& packet) {
     return words ? words->consequence : "The work request fails.";
   }
   if (!packet.mad) return {};
-  if (packet.mad->kind() == MadKind::reject) return "The program gets RDMA_CM_EVENT_REJECTED.";
-  if (packet.mad->kind() == MadKind::lookup_reply &&
-      packet.mad->get(wire::lookup_reply::kStatus) != wire::lookup_reply::kFound) {
+  if (packet.mad->kind() == MadKind::rej) return "The program gets RDMA_CM_EVENT_REJECTED.";
+  if (packet.mad->kind() == MadKind::sidr_rep &&
+      packet.mad->get(wire::sidr_rep::kStatus) != wire::sidr_rep::kSuccess) {
     return "The program gets RDMA_CM_EVENT_UNREACHABLE.";
   }
   return {};

@@ -4,93 +4,93 @@ namespace verbena::cm {
 
 using wire::Mad;
 
-Agent::Upkeep::Upkeep(Agent& agent, Handle handle) : agent_{agent}, handle_{handle} {
-  agent_.timers_.erase({agent_.connections_.at(handle_).deadline(), handle_});
+Agent::UpdateGuard::UpdateGuard(Agent& agent, CommId comm_id) : agent_{agent}, comm_id_{comm_id} {
+  agent_.timers_.erase({agent_.connections_.at(comm_id_).deadline(), comm_id_});
 }
 
-Agent::Upkeep::~Upkeep() {
-  const Connection& connection = agent_.connections_.at(handle_);
-  if (connection.deadline() != kNever) agent_.timers_.emplace(connection.deadline(), handle_);
+Agent::UpdateGuard::~UpdateGuard() {
+  const Connection& connection = agent_.connections_.at(comm_id_);
+  if (connection.deadline() != kNever) agent_.timers_.emplace(connection.deadline(), comm_id_);
   if (connection.state() != Connection::State::closed) return;
 
-  const AddressVector& to = connection.way().av;
-  const auto asker =
-      agent_.askers_.find({to.destination, to.destination_lid, connection.peer_id()});
-  if (asker != agent_.askers_.end() && asker->second == handle_) agent_.askers_.erase(asker);
-  if (connection.is_released()) agent_.connections_.erase(handle_);
+  const AddressVector& to = connection.route().av;
+  const auto found =
+      agent_.by_remote_id_.find({to.destination, to.destination_lid, connection.remote_id()});
+  if (found != agent_.by_remote_id_.end() && found->second == comm_id_)
+    agent_.by_remote_id_.erase(found);
+  if (connection.is_released()) agent_.connections_.erase(comm_id_);
 }
 
-Handle Agent::new_handle() {
+CommId Agent::allocate_comm_id() {
   do {
     ++last_id_;
-  } while (last_id_ == 0 || connections_.contains(Handle{last_id_}));
-  return Handle{last_id_};
+  } while (last_id_ == 0 || connections_.contains(CommId{last_id_}));
+  return CommId{last_id_};
 }
 
-Handle Agent::connect(Instant now, const Message& request) {
-  const Handle handle = new_handle();
-  connections_.try_emplace(handle, outbox, handle, now, request);
-  const Upkeep upkeep{*this, handle};
-  return handle;
+CommId Agent::connect(Instant now, const Message& request) {
+  const CommId comm_id = allocate_comm_id();
+  connections_.try_emplace(comm_id, outbox, comm_id, now, request);
+  const UpdateGuard guard{*this, comm_id};
+  return comm_id;
 }
 
-void Agent::release(Instant now, Handle handle) {
-  with(handle, [now](Connection& connection) { connection.release(now); });
+void Agent::release(Instant now, CommId comm_id) {
+  with(comm_id, [now](Connection& connection) { connection.release(now); });
 }
 
-const Connection* Agent::find(Handle handle) const {
-  const auto found = connections_.find(handle);
+const Connection* Agent::find(CommId comm_id) const {
+  const auto found = connections_.find(comm_id);
   return found == connections_.end() ? nullptr : &found->second;
 }
 
-std::optional<Handle> Agent::addressee(const Message& message) const {
+std::optional<CommId> Agent::find_recipient(const Message& message) const {
   const Mad& mad = message.mad;
-  const AddressVector& from = message.way.av;
-  const bool is_request =
-      mad.kind() == Mad::Kind::request || mad.kind() == Mad::Kind::lookup_request;
-  const bool is_lookup_reply = mad.kind() == Mad::Kind::lookup_reply;
-  const std::uint32_t ours =
-      mad.get(is_lookup_reply ? wire::lookup_reply::kRequestId : wire::kReceiverId);
-  const std::uint32_t theirs = mad.get(wire::kSenderId);
-  if (is_request || (mad.kind() == Mad::Kind::reject && ours == 0)) {
-    const auto asker = askers_.find({from.source, from.source_lid, theirs});
-    return asker == askers_.end() ? std::nullopt : std::optional{asker->second};
+  const AddressVector& from = message.route.av;
+  const bool is_request = mad.kind() == Mad::Kind::req || mad.kind() == Mad::Kind::sidr_req;
+  const bool is_sidr_rep = mad.kind() == Mad::Kind::sidr_rep;
+  const std::uint32_t local_id =
+      mad.get(is_sidr_rep ? wire::sidr_rep::kRequestId : wire::kRemoteCommId);
+  const std::uint32_t remote_id = mad.get(wire::kLocalCommId);
+  if (is_request || (mad.kind() == Mad::Kind::rej && local_id == 0)) {
+    const auto found = by_remote_id_.find({from.source, from.source_lid, remote_id});
+    return found == by_remote_id_.end() ? std::nullopt : std::optional{found->second};
   }
   // Knowing an ID is not enough: the message must come from the connection's peer.
-  const Connection* const connection = find(Handle{ours});
-  if (connection == nullptr || connection->way().av.destination != from.source ||
-      (connection->peer_id() != 0 && connection->peer_id() != theirs)) {
+  const Connection* const connection = find(CommId{local_id});
+  if (connection == nullptr || connection->route().av.destination != from.source ||
+      (connection->remote_id() != 0 && connection->remote_id() != remote_id)) {
     return std::nullopt;
   }
-  return Handle{ours};
+  return CommId{local_id};
 }
 
-void Agent::handle(Instant now, const Message& message) {
-  const std::optional<Handle> handle = addressee(message);
-  if (!handle) return handle_stranger(message);
-  with(*handle, [&](Connection& connection) { connection.handle(now, message); });
+void Agent::handle_message(Instant now, const Message& message) {
+  const std::optional<CommId> comm_id = find_recipient(message);
+  if (!comm_id) return handle_unmatched(message);
+  with(*comm_id, [&](Connection& connection) { connection.handle_message(now, message); });
 }
 
-void Agent::handle_stranger(const Message& message) {
+void Agent::handle_unmatched(const Message& message) {
   const Mad& mad = message.mad;
   const auto answer = [&](Mad::Kind kind) -> Mad& {
-    Mad made{kind, mad.transaction()};
-    made.set(wire::kSenderId, mad.get(wire::kReceiverId))
-        .set(wire::kReceiverId, mad.get(wire::kSenderId));
-    return outbox.messages.emplace_back(Message{message.way.reversed(), made}).mad;
+    Mad response{kind, mad.transaction_id()};
+    response.set(wire::kLocalCommId, mad.get(wire::kRemoteCommId))
+        .set(wire::kRemoteCommId, mad.get(wire::kLocalCommId));
+    return outbox.messages.emplace_back(Message{message.route.reversed(), response}).mad;
   };
-  if (mad.kind() == Mad::Kind::disconnect_request) {
-    answer(Mad::Kind::disconnect_reply);
-  } else if (mad.kind() == Mad::Kind::reply) {
-    answer(Mad::Kind::reject)
-        .set(wire::reject::kAbout, static_cast<unsigned>(wire::About::reply))
-        .set(wire::reject::kReason, wire::reject::kInvalidCommId);
-  } else if ((mad.kind() == Mad::Kind::request || mad.kind() == Mad::Kind::lookup_request) &&
+  if (mad.kind() == Mad::Kind::dreq) {
+    answer(Mad::Kind::drep);
+  } else if (mad.kind() == Mad::Kind::rep) {
+    answer(Mad::Kind::rej)
+        .set(wire::rej::kMessageRejected, static_cast<unsigned>(wire::RespondsTo::rep))
+        .set(wire::rej::kReason, wire::rej::kInvalidCommId);
+  } else if ((mad.kind() == Mad::Kind::req || mad.kind() == Mad::Kind::sidr_req) &&
              size() < kMaxConnections) {
-    const AddressVector& from = message.way.av;
-    const Handle handle = new_handle();
-    connections_.try_emplace(handle, outbox, handle, message);
-    askers_[{from.source, from.source_lid, mad.get(wire::kSenderId)}] = handle;
+    const AddressVector& from = message.route.av;
+    const CommId comm_id = allocate_comm_id();
+    connections_.try_emplace(comm_id, outbox, comm_id, message);
+    by_remote_id_[{from.source, from.source_lid, mad.get(wire::kLocalCommId)}] = comm_id;
   }
 }
 

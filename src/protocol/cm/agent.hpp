@@ -7,13 +7,12 @@
 
 namespace verbena::cm {
 
-/// The connection manager of one machine: what stands behind QP 1. It finds the connection that a
-/// message is for, and keeps their timers. It has no socket or clock: after any call, empty the
-/// outbox.
+/// The CM protocol of one machine, on QP 1. It finds the connection that a message is for, and
+/// keeps the connections' timers. It has no socket or clock: after any call, empty the outbox.
 class Agent {
  public:
-  /// Open, closing and in time-wait together. Requests beyond it are ignored, and their senders
-  /// retry.
+  /// Counts open, closing and time-wait connections. Requests beyond it are ignored, and their
+  /// senders retry.
   static constexpr std::size_t kMaxConnections = 1U << 18;
 
   /// `seed` picks the first ID, so that a peer does not take a new connection for an old one.
@@ -21,50 +20,50 @@ class Agent {
 
   Outbox outbox;
 
-  Handle connect(Instant now, const Message& request);
+  CommId connect(Instant now, const Message& request);
   /// Runs `action` on a connection that has not been released, and returns what it returns.
   template <class Action>
-  auto with(Handle handle, Action action) {
-    const Upkeep upkeep{*this, handle};
-    return action(connections_.at(handle));
+  auto with(CommId comm_id, Action action) {
+    const UpdateGuard guard{*this, comm_id};
+    return action(connections_.at(comm_id));
   }
-  /// Every handle from connect() or from a request event must end here.
-  void release(Instant now, Handle handle);
+  /// Must be called for every ID from connect() or from a req_received event.
+  void release(Instant now, CommId comm_id);
 
   /// The connection that a message is for, if there is one yet.
-  std::optional<Handle> addressee(const Message& message) const;
-  void handle(Instant now, const Message& message);
+  std::optional<CommId> find_recipient(const Message& message) const;
+  void handle_message(Instant now, const Message& message);
   void handle_timeouts(Instant now);
   Instant next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
 
   std::size_t size() const { return connections_.size(); }
-  /// Null once it has been released and has ended.
-  const Connection* find(Handle handle) const;
+  /// Null once the connection has been released and has closed.
+  const Connection* find(CommId comm_id) const;
 
  private:
-  /// Who asked for a passive connection: their address, LID and ID.
-  using Asker = std::tuple<Gid, std::uint16_t, std::uint32_t>;
+  /// Identifies the active end of a passive connection by its GID, LID and communication ID.
+  using RemoteKey = std::tuple<Gid, std::uint16_t, std::uint32_t>;
 
-  /// Keeps the timers and tables true across a change to one connection.
-  class Upkeep {
+  /// Updates the timers and tables after a change to one connection.
+  class UpdateGuard {
    public:
-    Upkeep(Agent& agent, Handle handle);
-    Upkeep(const Upkeep&) = delete;
-    Upkeep& operator=(const Upkeep&) = delete;
-    ~Upkeep();
+    UpdateGuard(Agent& agent, CommId comm_id);
+    UpdateGuard(const UpdateGuard&) = delete;
+    UpdateGuard& operator=(const UpdateGuard&) = delete;
+    ~UpdateGuard();
 
    private:
     Agent& agent_;
-    Handle handle_;
+    CommId comm_id_;
   };
 
-  Handle new_handle();
+  CommId allocate_comm_id();
 
-  void handle_stranger(const Message& message);
+  void handle_unmatched(const Message& message);
 
-  std::map<Handle, Connection> connections_;
-  std::map<Asker, Handle> askers_;
-  std::set<std::pair<Instant, Handle>> timers_;
+  std::map<CommId, Connection> connections_;
+  std::map<RemoteKey, CommId> by_remote_id_;
+  std::set<std::pair<Instant, CommId>> timers_;
   std::uint32_t last_id_;
 };
 

@@ -6,85 +6,86 @@
 namespace verbena::cm {
 namespace {
 
-using wire::About;
 using wire::Mad;
+using wire::RespondsTo;
 using Kind = Mad::Kind;
 
-// A message goes 16 times, as from Linux, but at shorter intervals: about 13 seconds in all.
+// A message is sent 16 times, as by Linux, but at shorter intervals: about 13 seconds in all.
 constexpr unsigned kMaxSends = 16;
-constexpr Duration kFirstWait = 50ms;
-constexpr Duration kLongestWait = 1s;
-/// Nobody waits for the outcome, so a dead process's peer is told only this many times.
+constexpr Duration kInitialRetryTimeout = 50ms;
+constexpr Duration kMaxRetryTimeout = 1s;
+/// Nobody waits for the outcome of a released connection, so it retries less.
 constexpr unsigned kMaxSendsOnceReleased = 4;
 
-/// Longer than the longest wait, so that a repeat of a lost last word finds it here.
+/// Longer than kMaxRetryTimeout, so that the peer's retry finds the connection if our last message
+/// was lost.
 constexpr Duration kTimeWait = 3s;
 
 /// How long the reply to a disconnect request waits for the owner to stop its queue pair. Linux
 /// waits for ever, and leaves the other end to time out.
-constexpr Duration kDisconnectGrace = 500ms;
+constexpr Duration kDrepTimeout = 500ms;
 
 constexpr std::uint8_t kServiceTimeout = 24;  // What Linux asks for: 69 s.
 
 }  // namespace
 
-Way Way::reversed() const {
-  Way back = *this;
+Route Route::reversed() const {
+  Route back = *this;
   std::swap(back.av.source, back.av.destination);
   std::swap(back.av.source_lid, back.av.destination_lid);
   return back;
 }
 
-Connection::Connection(Outbox& outbox, Handle handle, Instant now, const Message& request)
+Connection::Connection(Outbox& outbox, CommId comm_id, Instant now, const Message& request)
     : outbox_{outbox},
-      handle_{handle},
-      way_{request.way},
+      comm_id_{comm_id},
+      route_{request.route},
       request_{request.mad},
-      state_{State::request_sent},
-      transaction_{static_cast<std::uint32_t>(handle)} {
-  request_.set(wire::kSenderId, static_cast<std::uint32_t>(handle)).set_transaction(transaction_);
-  send_until_answered(now, State::request_sent, request_);
+      state_{State::req_sent},
+      transaction_id_{static_cast<std::uint32_t>(comm_id)} {
+  request_.set(wire::kLocalCommId, static_cast<std::uint32_t>(comm_id))
+      .set_transaction_id(transaction_id_);
+  send_with_retries(now, State::req_sent, request_);
 }
 
-Connection::Connection(Outbox& outbox, Handle handle, const Message& request)
+Connection::Connection(Outbox& outbox, CommId comm_id, const Message& request)
     : outbox_{outbox},
-      handle_{handle},
-      way_{request.way.reversed()},
+      comm_id_{comm_id},
+      route_{request.route.reversed()},
       request_{request.mad},
-      state_{State::request_received},
-      peer_id_{request_.get(wire::kSenderId)},
-      peer_qpn_{request_.get(wire::request::kQpn)},
-      transaction_{request_.transaction()} {
-  way_.av.hop_limit = UINT8_MAX;  // What is left of the peer's may not reach back.
-  raise(Event::Kind::request, request);
+      state_{State::req_received},
+      remote_id_{request_.get(wire::kLocalCommId)},
+      remote_qpn_{request_.get(wire::req::kQpn)},
+      transaction_id_{request_.transaction_id()} {
+  route_.av.hop_limit = UINT8_MAX;  // The REQ's remaining hop limit may be too small.
+  report_event(Event::Kind::req_received, request);
 }
 
-Mad Connection::addressed(Mad mad) const {
-  mad.set_transaction(transaction_);
-  if (mad.kind() == Kind::lookup_reply) {
-    return mad.set(wire::lookup_reply::kRequestId, peer_id_)
-        .set(wire::lookup_reply::kServiceId,
-             request_.get<std::uint64_t>(wire::lookup_request::kServiceId));
+Mad Connection::with_ids(Mad mad) const {
+  mad.set_transaction_id(transaction_id_);
+  if (mad.kind() == Kind::sidr_rep) {
+    return mad.set(wire::sidr_rep::kRequestId, remote_id_)
+        .set(wire::sidr_rep::kServiceId, request_.get<std::uint64_t>(wire::sidr_req::kServiceId));
   }
-  return mad.set(wire::kSenderId, static_cast<std::uint32_t>(handle_))
-      .set(wire::kReceiverId, peer_id_);
+  return mad.set(wire::kLocalCommId, static_cast<std::uint32_t>(comm_id_))
+      .set(wire::kRemoteCommId, remote_id_);
 }
 
-void Connection::send_until_answered(Instant now, State state, const Mad& mad) {
+void Connection::send_with_retries(Instant now, State state, const Mad& mad) {
   state_ = state;
   last_sent_ = mad;
   sends_ = 1;
-  deadline_ = now + kFirstWait;
+  deadline_ = now + kInitialRetryTimeout;
   send(mad);
 }
 
-void Connection::send_last(Instant now, const Mad& mad) {
+void Connection::send_and_enter_time_wait(Instant now, const Mad& mad) {
   last_sent_ = mad;
   send(mad);
   enter_time_wait(now);
 }
 
-void Connection::rest_in(State state) {
+void Connection::enter_untimed_state(State state) {
   state_ = state;
   deadline_ = kNever;
 }
@@ -94,181 +95,179 @@ void Connection::enter_time_wait(Instant now) {
   deadline_ = now + kTimeWait;
 }
 
-void Connection::raise(Event::Kind kind, const std::optional<Message>& cause) {
-  if (!is_released_) outbox_.events.push_back({handle_, kind, cause});
+void Connection::report_event(Event::Kind kind, const std::optional<Message>& cause) {
+  if (!is_released_) outbox_.events.push_back({comm_id_, kind, cause});
 }
 
-// What the owner does
+// Calls from the owner
 
 bool Connection::accept(Instant now, Mad reply) {
-  if (state_ != State::request_received) return false;
-  is_lookup() ? send_last(now, addressed(reply))
-              : send_until_answered(now, State::reply_sent, addressed(reply));
+  if (state_ != State::req_received) return false;
+  is_sidr() ? send_and_enter_time_wait(now, with_ids(reply))
+            : send_with_retries(now, State::rep_sent, with_ids(reply));
   return true;
 }
 
-bool Connection::confirm() {
-  if (state_ != State::reply_received) return false;
-  last_sent_ = compose(Kind::ready);
+bool Connection::send_rtu() {
+  if (state_ != State::rep_received) return false;
+  last_sent_ = make_mad(Kind::rtu);
   send(*last_sent_);
-  rest_in(State::established);
+  enter_untimed_state(State::established);
   return true;
 }
 
 bool Connection::reject(Instant now, std::uint16_t reason, Bytes private_data) {
   if (!is_handshaking()) return false;
-  if (is_lookup()) {
-    using namespace wire::lookup_reply;
-    if (state_ != State::request_received) return false;
-    send_last(
-        now, compose(Kind::lookup_reply)
-                 .set(kStatus, reason == wire::reject::kInvalidServiceId ? kUnsupported : kRejected)
+  if (is_sidr()) {
+    using namespace wire::sidr_rep;
+    if (state_ != State::req_received) return false;
+    send_and_enter_time_wait(
+        now, make_mad(Kind::sidr_rep)
+                 .set(kStatus, reason == wire::rej::kInvalidServiceId ? kUnsupported : kRejected)
                  .set(kPrivateData, private_data));
     return true;
   }
-  using namespace wire::reject;
-  const About about = state_ == State::request_received ? About::request
-                      : state_ == State::reply_received ? About::reply
-                                                        : About::other;
-  Mad error = compose(Kind::reject)
-                  .set(kAbout, static_cast<unsigned>(about))
+  using namespace wire::rej;
+  const RespondsTo responds_to = state_ == State::req_received   ? RespondsTo::req
+                                 : state_ == State::rep_received ? RespondsTo::rep
+                                                                 : RespondsTo::other;
+  Mad error = make_mad(Kind::rej)
+                  .set(kMessageRejected, static_cast<unsigned>(responds_to))
                   .set(kReason, reason)
                   .set(kPrivateData, private_data);
-  if (state_ == State::request_sent) {
+  if (state_ == State::req_sent) {
     // We do not know the peer's ID yet, so Linux finds the connection by our GUID.
     error.set(kReason, kTimeout)
-        .set(kInfoSize, 8)
-        .set(kGuidInfo, request_.get<std::uint64_t>(wire::request::kGuid));
+        .set(kRejectInfoLength, 8)
+        .set(kAriGuid, request_.get<std::uint64_t>(wire::req::kGuid));
   }
-  send_last(now, error);
-  // As in Linux, a request that nobody listened for is forgotten, and its repeat is judged afresh.
-  if (reason == kInvalidServiceId) rest_in(State::closed);
+  send_and_enter_time_wait(now, error);
+  // As in Linux, a REQ without a listener is forgotten, so that its retry is handled as a new one.
+  if (reason == kInvalidServiceId) enter_untimed_state(State::closed);
   return true;
 }
 
 bool Connection::notify() {
-  if (state_ != State::reply_sent) return false;
-  rest_in(State::established);
-  raise(Event::Kind::established);
+  if (state_ != State::rep_sent) return false;
+  enter_untimed_state(State::established);
+  report_event(Event::Kind::established);
   return true;
 }
 
 bool Connection::disconnect(Instant now) {
-  if (state_ == State::disconnect_received) {
-    send_last(now, compose(Kind::disconnect_reply));
+  if (state_ == State::dreq_received) {
+    send_and_enter_time_wait(now, make_mad(Kind::drep));
     return true;
   }
   if (state_ != State::established) return false;
   was_connected_ = true;
-  transaction_ = 1ULL << 32 | static_cast<std::uint32_t>(handle_);
-  send_until_answered(
-      now, State::disconnect_sent,
-      compose(Kind::disconnect_request).set(wire::disconnect_request::kReceiverQpn, peer_qpn_));
+  transaction_id_ = 1ULL << 32 | static_cast<std::uint32_t>(comm_id_);
+  send_with_retries(now, State::dreq_sent,
+                    make_mad(Kind::dreq).set(wire::dreq::kRemoteQpn, remote_qpn_));
   return true;
 }
 
 void Connection::release(Instant now) {
   is_released_ = true;
-  if (!reject(now, wire::reject::kConsumer, {}) && !disconnect(now) && is_handshaking())
-    rest_in(State::closed);
+  if (!reject(now, wire::rej::kConsumerReject, {}) && !disconnect(now) && is_handshaking())
+    enter_untimed_state(State::closed);
 }
 
-// What the peer does
+// Messages from the peer
 
-void Connection::handle(Instant now, const Message& message) {
+void Connection::handle_message(Instant now, const Message& message) {
   switch (message.mad.kind()) {
-    case Kind::request:
-    case Kind::lookup_request:
-      return handle_repeat(message.mad);
-    case Kind::reply:
-    case Kind::lookup_reply:
-      return state_ == State::request_sent ? handle_reply(now, message)
-                                           : handle_repeat(message.mad);
-    case Kind::receipt:
-      return handle_receipt(now, message.mad);
-    case Kind::ready:
+    case Kind::req:
+    case Kind::sidr_req:
+      return handle_duplicate(message.mad);
+    case Kind::rep:
+    case Kind::sidr_rep:
+      return state_ == State::req_sent ? handle_rep(now, message) : handle_duplicate(message.mad);
+    case Kind::mra:
+      return handle_mra(now, message.mad);
+    case Kind::rtu:
       notify();
       return;
-    case Kind::reject:
-      if (state_ > State::disconnect_sent || is_lookup()) return;
-      raise(state_ == State::disconnect_sent ? Event::Kind::disconnected : Event::Kind::rejected,
-            message);
+    case Kind::rej:
+      if (state_ > State::dreq_sent || is_sidr()) return;
+      report_event(state_ == State::dreq_sent ? Event::Kind::disconnected : Event::Kind::rejected,
+                   message);
       last_sent_.reset();
       return enter_time_wait(now);
-    case Kind::disconnect_request:
-      return handle_disconnect_request(now, message);
-    case Kind::disconnect_reply:
-      if (state_ != State::disconnect_sent) return;
-      raise(Event::Kind::disconnected, message);
+    case Kind::dreq:
+      return handle_dreq(now, message);
+    case Kind::drep:
+      if (state_ != State::dreq_sent) return;
+      report_event(Event::Kind::disconnected, message);
       return enter_time_wait(now);
   }
 }
 
-/// The peer has not heard our answer, or we have none yet.
-void Connection::handle_repeat(const Mad& repeat) {
-  const bool is_reply = repeat.kind() == Kind::reply;
-  if (state_ == (is_reply ? State::reply_received : State::request_received)) {
-    if (is_lookup()) return;
-    send(compose(Kind::receipt)
-             .set(wire::receipt::kAbout,
-                  static_cast<unsigned>(is_reply ? About::reply : About::request))
-             .set(wire::receipt::kServiceTimeout, kServiceTimeout));
-  } else if (last_sent_ && (last_sent_->kind() == Kind::reject ||
-                            last_sent_->kind() == (is_reply ? Kind::ready : Kind::lookup_reply))) {
-    if (repeat.kind() != Kind::lookup_reply) send(*last_sent_);
+/// The peer has not received our answer, or we have not answered yet.
+void Connection::handle_duplicate(const Mad& duplicate) {
+  const bool is_reply = duplicate.kind() == Kind::rep;
+  if (state_ == (is_reply ? State::rep_received : State::req_received)) {
+    if (is_sidr()) return;
+    send(make_mad(Kind::mra)
+             .set(wire::mra::kMessageMraed,
+                  static_cast<unsigned>(is_reply ? RespondsTo::rep : RespondsTo::req))
+             .set(wire::mra::kServiceTimeout, kServiceTimeout));
+  } else if (last_sent_ && (last_sent_->kind() == Kind::rej ||
+                            last_sent_->kind() == (is_reply ? Kind::rtu : Kind::sidr_rep))) {
+    if (duplicate.kind() != Kind::sidr_rep) send(*last_sent_);
   }
 }
 
-void Connection::handle_reply(Instant now, const Message& message) {
+void Connection::handle_rep(Instant now, const Message& message) {
   const Mad& reply = message.mad;
-  if (is_lookup() != (reply.kind() == Kind::lookup_reply)) return;
-  if (is_lookup()) {
-    const bool is_found = reply.get(wire::lookup_reply::kStatus) == wire::lookup_reply::kFound;
-    raise(is_found ? Event::Kind::reply : Event::Kind::rejected, message);
+  if (is_sidr() != (reply.kind() == Kind::sidr_rep)) return;
+  if (is_sidr()) {
+    const bool is_found = reply.get(wire::sidr_rep::kStatus) == wire::sidr_rep::kSuccess;
+    report_event(is_found ? Event::Kind::rep_received : Event::Kind::rejected, message);
     return enter_time_wait(now);
   }
-  peer_id_ = reply.get(wire::kSenderId);
-  peer_qpn_ = reply.get(wire::reply::kQpn) | reply.get(wire::reply::kXrcQpn);
-  rest_in(State::reply_received);
-  raise(Event::Kind::reply, message);
+  remote_id_ = reply.get(wire::kLocalCommId);
+  remote_qpn_ = reply.get(wire::rep::kQpn) | reply.get(wire::rep::kXrcQpn);
+  enter_untimed_state(State::rep_received);
+  report_event(Event::Kind::rep_received, message);
 }
 
 /// The peer is alive, so its program may take as long as it likes.
-void Connection::handle_receipt(Instant now, const Mad& receipt) {
-  const auto about = receipt.get<About>(wire::receipt::kAbout);
-  if (about == About::other ||
-      state_ != (about == About::request ? State::request_sent : State::reply_sent))
+void Connection::handle_mra(Instant now, const Mad& mra) {
+  const auto responds_to = mra.get<RespondsTo>(wire::mra::kMessageMraed);
+  if (responds_to == RespondsTo::other ||
+      state_ != (responds_to == RespondsTo::req ? State::req_sent : State::rep_sent))
     return;
   sends_ = 1;
-  deadline_ = now + kLongestWait;
+  deadline_ = now + kMaxRetryTimeout;
 }
 
-void Connection::handle_disconnect_request(Instant now, const Message& message) {
-  if (is_lookup() || (is_handshaking() && state_ != State::reply_sent)) return;
-  transaction_ = message.mad.transaction();
-  if (state_ >= State::time_wait) return send(compose(Kind::disconnect_reply));
-  if (state_ == State::disconnect_received) return;
+void Connection::handle_dreq(Instant now, const Message& message) {
+  if (is_sidr() || (is_handshaking() && state_ != State::rep_sent)) return;
+  transaction_id_ = message.mad.transaction_id();
+  if (state_ >= State::time_wait) return send(make_mad(Kind::drep));
+  if (state_ == State::dreq_received) return;
 
   was_connected_ = true;
-  raise(Event::Kind::disconnected, message);
-  const bool have_crossed = state_ == State::disconnect_sent;
-  if (have_crossed) return send_last(now, compose(Kind::disconnect_reply));
-  state_ = State::disconnect_received;
-  deadline_ = now + kDisconnectGrace;
+  report_event(Event::Kind::disconnected, message);
+  const bool is_simultaneous = state_ == State::dreq_sent;
+  if (is_simultaneous) return send_and_enter_time_wait(now, make_mad(Kind::drep));
+  state_ = State::dreq_received;
+  deadline_ = now + kDrepTimeout;
 }
 
 void Connection::handle_timeout(Instant now) {
   if (state_ == State::time_wait) {
-    if (was_connected_) raise(Event::Kind::time_wait_over);
-    return rest_in(State::closed);
+    if (was_connected_) report_event(Event::Kind::time_wait_exit);
+    return enter_untimed_state(State::closed);
   }
-  if (state_ == State::disconnect_received) return send_last(now, compose(Kind::disconnect_reply));
+  if (state_ == State::dreq_received) return send_and_enter_time_wait(now, make_mad(Kind::drep));
   if (sends_ < (is_released_ ? kMaxSendsOnceReleased : kMaxSends)) {
-    deadline_ = now + std::min(kFirstWait * (1 << sends_++), kLongestWait);
+    deadline_ = now + std::min(kInitialRetryTimeout * (1 << sends_++), kMaxRetryTimeout);
     return send(*last_sent_);
   }
-  raise(state_ == State::disconnect_sent ? Event::Kind::disconnected : Event::Kind::unanswered);
-  if (!reject(now, wire::reject::kTimeout, {})) enter_time_wait(now);
+  report_event(state_ == State::dreq_sent ? Event::Kind::disconnected : Event::Kind::timed_out);
+  if (!reject(now, wire::rej::kTimeout, {})) enter_time_wait(now);
 }
 
 }  // namespace verbena::cm

@@ -8,116 +8,116 @@
 
 namespace verbena::cm {
 
-/// Our communication ID for an exchange.
-enum class Handle : std::uint32_t {};
+/// A local communication ID, which identifies a connection.
+enum class CommId : std::uint32_t {};
 
-/// The way to the other end's connection manager.
-struct Way {
+/// The addresses of a message, and whether it travels over the network.
+struct Route {
   AddressVector av;
   bool is_wire = false;
 
-  Way reversed() const;
+  Route reversed() const;
 };
 
 struct Message {
-  Way way;
+  Route route;
   wire::Mad mad;
-  std::optional<Handle> sender;  ///< Of one in the outbox, unless it answers a stranger.
+  std::optional<CommId> sender;  ///< The connection that sent it, if any. Set in the outbox.
 };
 
 struct Event {
   enum class Kind : std::uint8_t {
-    request,      ///< Answer it with accept() or reject().
-    reply,        ///< Answer it with confirm() or reject(), unless it ends a lookup.
-    established,  ///< On the passive side.
+    req_received,  ///< Answer it with accept() or reject().
+    rep_received,  ///< Answer it with send_rtu() or reject(), unless it is a SIDR_REP.
+    established,   ///< On the passive side.
     rejected,
-    unanswered,    ///< A request or a reply was sent again and again in vain.
-    disconnected,  ///< With no message if our own disconnect request went unanswered.
-    time_wait_over,
+    timed_out,     ///< A REQ or REP got no answer after all its retries.
+    disconnected,  ///< It has no message if our DREQ timed out.
+    time_wait_exit,
   };
 
-  Handle handle;
+  CommId comm_id;
   Kind kind;
   std::optional<Message> cause;
 };
 
-/// What the state machines have to send, and to tell their owners.
+/// The messages that the state machines have to send, and the events for their owners.
 struct Outbox {
   std::deque<Message> messages;
   std::deque<Event> events;
 };
 
-/// One end of a connection, or of a UD service lookup, which is a connection's first two messages.
+/// One end of a connection, or of a service ID resolution (SIDR), which uses the first two states.
 ///
-///     active:   request_sent -> reply_received -> established
-///     passive:  request_received -> reply_sent -> established
-///     either:   established -> disconnect_sent or disconnect_received -> time_wait -> closed
+///     active:   req_sent -> rep_received -> established
+///     passive:  req_received -> rep_sent -> established
+///     either:   established -> dreq_sent or dreq_received -> time_wait -> closed
 ///
 /// A call that its state does not allow returns false and does nothing.
 class Connection {
  public:
   enum class State : std::uint8_t {
-    request_sent,
-    request_received,
-    reply_sent,
-    reply_received,
+    req_sent,
+    req_received,
+    rep_sent,
+    rep_received,
     established,
-    disconnect_sent,
-    disconnect_received,
-    time_wait,  ///< Over, but still answering duplicates.
+    dreq_sent,
+    dreq_received,
+    time_wait,  ///< Ended, but still answering duplicates.
     closed,
   };
 
   /// The active end, which sends `request`.
-  Connection(Outbox& outbox, Handle handle, Instant now, const Message& request);
+  Connection(Outbox& outbox, CommId comm_id, Instant now, const Message& request);
   /// The passive end, for a request that has come.
-  Connection(Outbox& outbox, Handle handle, const Message& request);
+  Connection(Outbox& outbox, CommId comm_id, const Message& request);
 
   State state() const { return state_; }
-  const Way& way() const { return way_; }
-  /// The other end's ID, once known.
-  std::uint32_t peer_id() const { return peer_id_; }
+  const Route& route() const { return route_; }
+  /// The remote communication ID, or zero until it is known.
+  std::uint32_t remote_id() const { return remote_id_; }
   bool is_released() const { return is_released_; }
   Instant deadline() const { return deadline_; }
 
   bool accept(Instant now, wire::Mad reply);
-  bool confirm();
+  bool send_rtu();
   bool reject(Instant now, std::uint16_t reason, Bytes private_data);
-  /// The queue pair has had a packet, which says as much as a lost RTU would have.
+  /// The queue pair has received a packet, which establishes the connection if the RTU was lost.
   bool notify();
   bool disconnect(Instant now);
   /// The owner has gone. Tells the peer, and raises no more events.
   void release(Instant now);
 
-  void handle(Instant now, const Message& message);
+  void handle_message(Instant now, const Message& message);
   void handle_timeout(Instant now);
 
  private:
-  bool is_lookup() const { return request_.kind() == wire::Mad::Kind::lookup_request; }
+  bool is_sidr() const { return request_.kind() == wire::Mad::Kind::sidr_req; }
   bool is_handshaking() const { return state_ < State::established; }
-  wire::Mad addressed(wire::Mad mad) const;
-  wire::Mad compose(wire::Mad::Kind kind) const { return addressed(wire::Mad{kind}); }
+  wire::Mad with_ids(wire::Mad mad) const;
+  wire::Mad make_mad(wire::Mad::Kind kind) const { return with_ids(wire::Mad{kind}); }
 
-  void send(const wire::Mad& mad) { outbox_.messages.push_back({way_, mad, handle_}); }
-  void send_until_answered(Instant now, State state, const wire::Mad& mad);
-  void send_last(Instant now, const wire::Mad& mad);
-  void rest_in(State state);
+  void send(const wire::Mad& mad) { outbox_.messages.push_back({route_, mad, comm_id_}); }
+  void send_with_retries(Instant now, State state, const wire::Mad& mad);
+  void send_and_enter_time_wait(Instant now, const wire::Mad& mad);
+  void enter_untimed_state(State state);
   void enter_time_wait(Instant now);
-  void raise(Event::Kind kind, const std::optional<Message>& cause = std::nullopt);
+  void report_event(Event::Kind kind, const std::optional<Message>& cause = std::nullopt);
 
-  void handle_repeat(const wire::Mad& repeat);
-  void handle_reply(Instant now, const Message& message);
-  void handle_receipt(Instant now, const wire::Mad& receipt);
-  void handle_disconnect_request(Instant now, const Message& message);
+  void handle_duplicate(const wire::Mad& duplicate);
+  void handle_rep(Instant now, const Message& message);
+  void handle_mra(Instant now, const wire::Mad& mra);
+  void handle_dreq(Instant now, const Message& message);
 
   Outbox& outbox_;
-  Handle handle_;
-  Way way_;
+  CommId comm_id_;
+  Route route_;
   wire::Mad request_;
   State state_;
-  std::uint32_t peer_id_ = 0;
-  Qpn peer_qpn_ = 0;
-  std::uint64_t transaction_;
+  std::uint32_t remote_id_ = 0;
+  Qpn remote_qpn_ = 0;
+  std::uint64_t transaction_id_;
   std::optional<wire::Mad> last_sent_;
   Instant deadline_ = kNever;
   unsigned sends_ = 0;

@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t kLanes = 4;
 constexpr std::size_t kBlock = kLanes * sizeof(__m256i);
 
-consteval long long x_to_the(std::size_t exponent) {
+consteval long long x_power(std::size_t exponent) {
   std::uint32_t power = modular::kOne;
   while (exponent-- > 0) power = modular::times_x(power);
   return power;
@@ -23,9 +23,9 @@ consteval long long x_to_the(std::size_t exponent) {
 /// so too, but Debian 12's takes 16 bytes at a time, at half the speed.
 [[gnu::target("avx2,vpclmulqdq")]] std::uint32_t extend_by_folding(std::uint32_t crc,
                                                                    Bytes blocks) {
-  constexpr long long kLow = x_to_the(8 * kBlock + 31);
-  constexpr long long kHigh = x_to_the(8 * kBlock - 33);
-  const __m256i one_block_on = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
+  constexpr long long kLow = x_power(8 * kBlock + 31);
+  constexpr long long kHigh = x_power(8 * kBlock - 33);
+  const __m256i fold_constants = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
   const auto* next = reinterpret_cast<const __m256i*>(blocks.data());
 
   __m256i folded[kLanes];  // NOLINT(modernize-avoid-c-arrays): std::array loses the alignment.
@@ -35,8 +35,8 @@ consteval long long x_to_the(std::size_t exponent) {
   for (std::size_t done = kBlock; done < blocks.size(); done += kBlock) {
 #pragma GCC unroll kLanes
     for (__m256i& lane : folded) {
-      lane = _mm256_clmulepi64_epi128(lane, one_block_on, 0x00) ^
-             _mm256_clmulepi64_epi128(lane, one_block_on, 0x11) ^ _mm256_loadu_si256(next++);
+      lane = _mm256_clmulepi64_epi128(lane, fold_constants, 0x00) ^
+             _mm256_clmulepi64_epi128(lane, fold_constants, 0x11) ^ _mm256_loadu_si256(next++);
     }
   }
   return libdeflate_crc32(~0U, folded, kBlock);
@@ -49,8 +49,9 @@ std::uint32_t extend_crc32(std::uint32_t crc, Bytes bytes) {
 #ifdef __x86_64__
   if (bytes.size() >= 4 * kBlock && static_cast<bool>(__builtin_cpu_supports("avx2")) &&
       static_cast<bool>(__builtin_cpu_supports("vpclmulqdq"))) {
-    const std::size_t odd = bytes.size() % kBlock;
-    return extend_by_folding(libdeflate_crc32(crc, bytes.data(), odd), bytes.subspan(odd));
+    const std::size_t remainder = bytes.size() % kBlock;
+    return extend_by_folding(libdeflate_crc32(crc, bytes.data(), remainder),
+                             bytes.subspan(remainder));
   }
 #endif
   return libdeflate_crc32(crc, bytes.data(), bytes.size());

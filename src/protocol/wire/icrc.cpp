@@ -15,7 +15,7 @@ using std::uint32_t;
 constexpr unsigned kMaxTransportSize = kMaxHeaderSize + 4096;
 constexpr unsigned kRouteHeaderSize = 8;  // Ones stand in for InfiniBand's local route header.
 
-/// The CRC of the packet, behind headers in which all that a router may change is ones.
+/// The CRC of the packet, with every header field that a router may change set to ones.
 uint32_t compute(const Flow& flow, uint16_t identification, Bytes transport) {
   const AddressVector masked{.source = flow.source,
                              .destination = flow.destination,
@@ -25,9 +25,9 @@ uint32_t compute(const Flow& flow, uint16_t identification, Bytes transport) {
   const std::size_t udp_size = kUdpHeaderSize + transport.size() + kIcrcSize;
 
   alignas(16) std::array<std::uint8_t, kRouteHeaderSize + kGrhSize + kUdpHeaderSize + kBthSize>
-      front;
-  front.fill(0xFF);
-  const MutableBytes ip = MutableBytes{front}.subspan(kRouteHeaderSize);
+      headers;
+  headers.fill(0xFF);
+  const MutableBytes ip = MutableBytes{headers}.subspan(kRouteHeaderSize);
   const unsigned ip_size = flow.source.is_ipv4() ? kIpv4HeaderSize : kGrhSize;
   if (flow.source.is_ipv4()) {
     encode_ipv4(masked, identification, udp_size, ip);
@@ -43,15 +43,16 @@ uint32_t compute(const Flow& flow, uint16_t identification, Bytes transport) {
   rest.put_bytes(transport.first(kBthSize));
   ip[ip_size + kUdpHeaderSize + 4] = 0xFF;  // The BTH's congestion bits.
 
-  const std::size_t front_size = kRouteHeaderSize + ip_size + kUdpHeaderSize + kBthSize;
-  return extend_crc32(extend_crc32(0, Bytes{front}.first(front_size)), transport.subspan(kBthSize));
+  const std::size_t headers_size = kRouteHeaderSize + ip_size + kUdpHeaderSize + kBthSize;
+  return extend_crc32(extend_crc32(0, Bytes{headers}.first(headers_size)),
+                      transport.subspan(kBthSize));
 }
 
 // A CRC is linear: changing the Identification changes the CRC by that change times x^n, where n
 // counts the bits from the field to the end. Dividing by x^n therefore recovers the change.
 
 /// x^-n for each size of transport, in words.
-constexpr auto kBackToIdentification = [] {
+constexpr auto kInversePowers = [] {
   constexpr unsigned kBytesBeforeBth = kIpv4HeaderSize - 4 + kUdpHeaderSize;
   std::array<uint32_t, kMaxTransportSize / 4 + 1> table{};
   uint32_t power = modular::kOne;
@@ -77,12 +78,12 @@ bool is_intact(const Flow& flow, Bytes datagram) {
     return false;
   }
   const Bytes transport = datagram.first(size - kIcrcSize);
-  uint32_t carried = 0;
-  std::memcpy(&carried, datagram.last(kIcrcSize).data(), kIcrcSize);
-  const uint32_t difference = le32toh(carried) ^ compute(flow, 0, transport);
+  uint32_t received = 0;
+  std::memcpy(&received, datagram.last(kIcrcSize).data(), kIcrcSize);
+  const uint32_t difference = le32toh(received) ^ compute(flow, 0, transport);
   if (difference == 0) return true;
   return flow.source.is_ipv4() &&
-         modular::multiply(difference, kBackToIdentification[transport.size() / 4]) <= 0xFFFF;
+         modular::multiply(difference, kInversePowers[transport.size() / 4]) <= 0xFFFF;
 }
 
 }  // namespace verbena::wire

@@ -6,35 +6,37 @@ namespace {
 /// Base version 1, class 7 (communication management), class version 2, method 3 (send).
 constexpr std::uint32_t kCmSend = 0x01'07'02'03;
 
-constexpr Field kSignature{0, 0, 32};
-constexpr Field kTransaction{8, 0, 64};
-constexpr Field kAttribute{16, 0, 16};
+constexpr Field kVersionsAndMethod{0, 0, 32};
+constexpr Field kTransactionId{8, 0, 64};
+constexpr Field kAttributeId{16, 0, 16};
 
 }  // namespace
 
-Mad::Mad(Kind kind, std::uint64_t transaction) {
-  write(0, kSignature, kCmSend).write(0, kAttribute, static_cast<std::uint16_t>(kind));
-  set_transaction(transaction);
+Mad::Mad(Kind kind, std::uint64_t transaction_id) {
+  write(0, kVersionsAndMethod, kCmSend).write(0, kAttributeId, static_cast<std::uint16_t>(kind));
+  set_transaction_id(transaction_id);
 }
 
 std::optional<Mad> Mad::parse(Bytes bytes) {
   if (bytes.size() != kSize) return std::nullopt;
-  Mad mad{Kind::request};
+  Mad mad{Kind::req};
   std::ranges::copy(bytes, mad.bytes_.begin());
-  if (mad.read(0, kSignature) != kCmSend || mad.kind() < Kind::request ||
-      mad.kind() > Kind::lookup_reply) {
+  if (mad.read(0, kVersionsAndMethod) != kCmSend || mad.kind() < Kind::req ||
+      mad.kind() > Kind::sidr_rep) {
     return std::nullopt;
   }
   return mad;
 }
 
-Mad::Kind Mad::kind() const { return static_cast<Kind>(read(0, kAttribute)); }
-std::uint64_t Mad::transaction() const { return read(0, kTransaction); }
-Mad& Mad::set_transaction(std::uint64_t transaction) { return write(0, kTransaction, transaction); }
+Mad::Kind Mad::kind() const { return static_cast<Kind>(read(0, kAttributeId)); }
+std::uint64_t Mad::transaction_id() const { return read(0, kTransactionId); }
+Mad& Mad::set_transaction_id(std::uint64_t transaction_id) {
+  return write(0, kTransactionId, transaction_id);
+}
 
-Mad& Mad::set(Area area, Bytes value) {
+Mad& Mad::set(ByteField field, Bytes value) {
   std::ranges::copy(value,
-                    MutableBytes{bytes_}.subspan(kHeaderSize + area.byte, area.size).begin());
+                    MutableBytes{bytes_}.subspan(kHeaderSize + field.byte, field.size).begin());
   return *this;
 }
 

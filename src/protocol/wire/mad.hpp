@@ -13,7 +13,7 @@ inline constexpr Qpn kManagementQpn = 1;
 inline constexpr std::uint32_t kManagementQkey = 0x8001'0000;
 inline constexpr std::uint16_t kDefaultPkey = 0xFFFF;
 
-/// What heads the packet that carries one.
+/// The transport headers of a packet that carries a MAD.
 constexpr Header management_header(Psn psn) {
   return {.opcode = opcode(Service::ud, Operation::send),
           .migrated = true,
@@ -24,15 +24,15 @@ constexpr Header management_header(Psn psn) {
           .source = kManagementQpn};
 }
 
-/// A big-endian number in a message, placed as the specification's tables place it.
+/// A big-endian integer field. Its offset and width are as in the specification's tables.
 struct Field {
   std::uint16_t byte;
   std::uint8_t bit;
   std::uint8_t width;
 };
 
-/// A run of bytes in a message.
-struct Area {
+/// A field that is an array of bytes.
+struct ByteField {
   std::uint16_t byte;
   std::uint16_t size;
 };
@@ -42,35 +42,35 @@ class Mad {
   static constexpr std::size_t kSize = 256;
 
   enum class Kind : std::uint16_t {
-    request = 0x10,
-    receipt,
-    reject,
-    reply,
-    ready,
-    disconnect_request,
-    disconnect_reply,
-    lookup_request,
-    lookup_reply,
+    req = 0x10,
+    mra,
+    rej,
+    rep,
+    rtu,
+    dreq,
+    drep,
+    sidr_req,
+    sidr_rep,
   };
 
-  explicit Mad(Kind kind, std::uint64_t transaction = 0);
+  explicit Mad(Kind kind, std::uint64_t transaction_id = 0);
   /// Empty unless it is a connection manager's message of a kind that we know.
   static std::optional<Mad> parse(Bytes bytes);
 
   Kind kind() const;
-  std::uint64_t transaction() const;
-  Mad& set_transaction(std::uint64_t transaction);
+  std::uint64_t transaction_id() const;
+  Mad& set_transaction_id(std::uint64_t transaction_id);
   Bytes bytes() const { return bytes_; }
 
-  // Fields and areas count from the end of the common header.
+  // Offsets count from the end of the common MAD header.
   template <class Number = std::uint32_t>
   Number get(Field field) const {
     return static_cast<Number>(read(kHeaderSize, field));
   }
-  Bytes get(Area area) const { return bytes().subspan(kHeaderSize + area.byte, area.size); }
+  Bytes get(ByteField field) const { return bytes().subspan(kHeaderSize + field.byte, field.size); }
   Mad& set(Field field, std::uint64_t value) { return write(kHeaderSize, field, value); }
-  /// `value` must fit. The rest of the area stays zero.
-  Mad& set(Area area, Bytes value);
+  /// `value` must fit. The rest of the field stays zero.
+  Mad& set(ByteField field, Bytes value);
 
  private:
   static constexpr unsigned kHeaderSize = 24;
@@ -81,12 +81,12 @@ class Mad {
   std::array<std::uint8_t, kSize> bytes_{};
 };
 
-// Every message starts with its sender's ID for the exchange, and most go on with the receiver's.
-inline constexpr Field kSenderId{0, 0, 32};
-inline constexpr Field kReceiverId{4, 0, 32};
+// Every message starts with the sender's communication ID, and most continue with the receiver's.
+inline constexpr Field kLocalCommId{0, 0, 32};
+inline constexpr Field kRemoteCommId{4, 0, 32};
 
 /// REQ
-namespace request {
+namespace req {
 inline constexpr Field kServiceId{8, 0, 64};
 inline constexpr Field kGuid{16, 0, 64};
 inline constexpr Field kQpn{32, 0, 24};
@@ -104,33 +104,33 @@ inline constexpr Field kRnrRetryCount{50, 5, 3};
 inline constexpr Field kMaxCmRetries{51, 0, 4};
 inline constexpr Field kSrq{51, 4, 1};
 inline constexpr Field kExtendedTransport{51, 5, 3};
-inline constexpr Field kSenderLid{52, 0, 16};
-inline constexpr Field kReceiverLid{54, 0, 16};
-inline constexpr Area kSenderGid{56, 16};
-inline constexpr Area kReceiverGid{72, 16};
+inline constexpr Field kLocalLid{52, 0, 16};
+inline constexpr Field kRemoteLid{54, 0, 16};
+inline constexpr ByteField kLocalGid{56, 16};
+inline constexpr ByteField kRemoteGid{72, 16};
 inline constexpr Field kFlowLabel{88, 0, 20};
 inline constexpr Field kTrafficClass{92, 0, 8};
 inline constexpr Field kHopLimit{93, 0, 8};
 inline constexpr Field kAckTimeout{95, 0, 5};
-inline constexpr Area kPrivateData{140, 92};
-}  // namespace request
+inline constexpr ByteField kPrivateData{140, 92};
+}  // namespace req
 
-/// MRA: "I have your message; my program is slow."
-namespace receipt {
-inline constexpr Field kAbout{8, 0, 2};
+/// MRA: the message has arrived, but the answer will take longer.
+namespace mra {
+inline constexpr Field kMessageMraed{8, 0, 2};
 inline constexpr Field kServiceTimeout{9, 0, 5};
-}  // namespace receipt
+}  // namespace mra
 
-/// Which message a receipt or a rejection is about.
-enum class About : std::uint8_t { request, reply, other };
+/// The message that an MRA or a REJ responds to.
+enum class RespondsTo : std::uint8_t { req, rep, other };
 
 /// REJ
-namespace reject {
-inline constexpr Field kAbout{8, 0, 2};
-inline constexpr Field kInfoSize{9, 0, 7};
+namespace rej {
+inline constexpr Field kMessageRejected{8, 0, 2};
+inline constexpr Field kRejectInfoLength{9, 0, 7};
 inline constexpr Field kReason{10, 0, 16};
-inline constexpr Field kGuidInfo{12, 0, 64};
-inline constexpr Area kPrivateData{84, 148};
+inline constexpr Field kAriGuid{12, 0, 64};
+inline constexpr ByteField kPrivateData{84, 148};
 
 enum Reason : std::uint16_t {
   kTimeout = 4,
@@ -138,13 +138,13 @@ enum Reason : std::uint16_t {
   kInvalidServiceId = 8,
   kInvalidTransport = 9,
   kInvalidMtu = 26,
-  kConsumer = 28,
-  kVendorOption = 35,
+  kConsumerReject = 28,
+  kVendorOptionNotSupported = 35,
 };
-}  // namespace reject
+}  // namespace rej
 
 /// REP
-namespace reply {
+namespace rep {
 inline constexpr Field kQpn{12, 0, 24};
 inline constexpr Field kXrcQpn{16, 0, 24};
 inline constexpr Field kStartingPsn{20, 0, 24};
@@ -154,31 +154,31 @@ inline constexpr Field kFlowControl{26, 7, 1};
 inline constexpr Field kRnrRetryCount{27, 0, 3};
 inline constexpr Field kSrq{27, 3, 1};
 inline constexpr Field kGuid{28, 0, 64};
-inline constexpr Area kPrivateData{36, 196};
-}  // namespace reply
+inline constexpr ByteField kPrivateData{36, 196};
+}  // namespace rep
 
 /// DREQ
-namespace disconnect_request {
-inline constexpr Field kReceiverQpn{8, 0, 24};
-}  // namespace disconnect_request
+namespace dreq {
+inline constexpr Field kRemoteQpn{8, 0, 24};
+}  // namespace dreq
 
 /// SIDR_REQ: which UD QP offers this service?
-namespace lookup_request {
+namespace sidr_req {
 inline constexpr Field kPkey{4, 0, 16};
 inline constexpr Field kServiceId{8, 0, 64};
-inline constexpr Area kPrivateData{16, 216};
-}  // namespace lookup_request
+inline constexpr ByteField kPrivateData{16, 216};
+}  // namespace sidr_req
 
 /// SIDR_REP. It starts with the ID of the request, not with one of its own.
-namespace lookup_reply {
+namespace sidr_rep {
 inline constexpr Field kRequestId{0, 0, 32};
 inline constexpr Field kStatus{4, 0, 8};
 inline constexpr Field kQpn{8, 0, 24};
 inline constexpr Field kServiceId{12, 0, 64};
 inline constexpr Field kQkey{20, 0, 32};
-inline constexpr Area kPrivateData{96, 136};
+inline constexpr ByteField kPrivateData{96, 136};
 
-enum Status : std::uint8_t { kFound, kUnsupported, kRejected };
-}  // namespace lookup_reply
+enum Status : std::uint8_t { kSuccess, kUnsupported, kRejected };
+}  // namespace sidr_rep
 
 }  // namespace verbena::wire

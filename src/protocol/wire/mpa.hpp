@@ -10,16 +10,16 @@
 /// Marker PDU Aligned framing (RFC 5044 and 6581): how iWARP finds its messages in a TCP stream.
 namespace verbena::wire::mpa {
 
-/// The kinds of empty message with which an initiator may say that it is ready to receive.
-enum Ready : std::uint8_t { kNone = 0, kBySend = 1, kByWrite = 2, kByRead = 4 };
+/// The zero-length messages that an initiator may send as its ready-to-receive (RTR) indication.
+enum RtrType : std::uint8_t { kNone = 0, kBySend = 1, kByWrite = 2, kByRead = 4 };
 
-/// The frame with which each end opens the stream.
-struct Greeting {
+/// An MPA Request Frame or Reply Frame, which each end sends in the connection startup phase.
+struct StartupFrame {
   static constexpr std::size_t kFixedSize = 20;
   static constexpr std::size_t kMaxSize = kFixedSize + 512;
 
-  /// What revision 2 adds.
-  struct Depths {
+  /// The enhanced connection establishment data of revision 2 (RFC 6581).
+  struct EnhancedData {
     std::uint16_t inbound_reads = 0;
     std::uint16_t outbound_reads = 0;
     bool is_peer_to_peer = false;
@@ -31,16 +31,17 @@ struct Greeting {
   bool wants_crc = false;
   bool is_rejection = false;
   std::uint8_t revision = 2;
-  std::optional<Depths> depths;
+  std::optional<EnhancedData> enhanced;
   std::vector<std::uint8_t> private_data;
 
-  /// How long the frame that starts with these bytes is, as far as they tell.
+  /// The size of the frame that starts with these bytes. It is kFixedSize until the length field
+  /// has arrived.
   static std::size_t size_from(Bytes start);
-  static std::optional<Greeting> parse(Bytes frame);
+  static std::optional<StartupFrame> parse(Bytes frame);
   std::vector<std::uint8_t> encode() const;
 };
 
-/// What the two greetings come to, for one end.
+/// The parameters that the startup frames have negotiated, as one end sees them.
 struct Agreement {
   bool is_initiator = false;
   bool has_crc = false;
@@ -51,7 +52,7 @@ struct Agreement {
   std::uint8_t outbound_reads = 0;
 };
 
-/// One direction of a stream. It knows where it is, since markers fall every 512 bytes.
+/// One direction of a stream. It tracks its position, since a marker comes every 512 bytes.
 class Framing {
  public:
   /// The most that a frame can take up: a 16-bit length, padding, markers and the CRC.
@@ -72,20 +73,20 @@ class Framing {
   /// Whether the next frame, with this message, would hold a marker and end right before another.
   bool ends_at_marker(std::size_t message_size) const;
 
-  /// Where to write a message, in room for a frame.
-  static MutableBytes message_in(MutableBytes room) { return room.subspan(2); }
+  /// The part of a frame's buffer in which to write the message.
+  static MutableBytes message_in(MutableBytes buffer) { return buffer.subspan(2); }
   /// Makes a frame around the message that has been written, and returns its size.
-  std::size_t seal(MutableBytes room, std::size_t message_size);
+  std::size_t seal(MutableBytes buffer, std::size_t message_size);
 
-  /// Takes the frame at the front of `stream`, squeezing its markers out in place. If the stream
-  /// ends before the frame does, nothing changes, so it can be cut at any byte.
+  /// Takes the frame at the front of `stream`, and removes its markers in place. If the frame is
+  /// incomplete nothing changes, so the stream may arrive in pieces of any size.
   tl::expected<Frame, Error> open(MutableBytes stream);
 
  private:
   /// Bytes from the start of the next frame to its first marker.
   std::size_t first_marker() const { return has_markers_ ? -position_ % kMarkerSpacing : SIZE_MAX; }
-  std::size_t markers_in(std::size_t plain_size) const;
-  std::uint16_t pointer_of(std::size_t marker_at) const;
+  std::size_t markers_in(std::size_t unmarked_size) const;
+  std::uint16_t fpdu_pointer(std::size_t marker_at) const;
 
   static constexpr std::size_t kMarkerSpacing = 512;
 

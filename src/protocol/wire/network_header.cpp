@@ -9,9 +9,9 @@ using std::uint8_t;
 
 constexpr uint8_t kIpv4WithoutOptions = 0x45;
 constexpr uint16_t kDontFragment = 0x4000;
-constexpr unsigned kIpv4ChecksumAt = 10;
-constexpr uint8_t kNextIsUdp = 17;
-constexpr uint8_t kNextIsBth = 0x1B;
+constexpr unsigned kIpv4ChecksumOffset = 10;
+constexpr uint8_t kNextHeaderUdp = 17;
+constexpr uint8_t kNextHeaderBth = 0x1B;
 
 AddressVector parse_ipv4(Bytes header) {
   Reader addresses{header.last(8)};
@@ -49,7 +49,7 @@ void encode_ipv4(const AddressVector& av, uint16_t identification, std::size_t u
   writer.put<uint16_t>(identification);
   writer.put<uint16_t>(kDontFragment);
   writer.put<uint8_t>(av.hop_limit);
-  writer.put<uint8_t>(kNextIsUdp);
+  writer.put<uint8_t>(kNextHeaderUdp);
   writer.put<uint16_t>(0);
   writer.put<uint32_t>(av.source.ipv4());
   writer.put<uint32_t>(av.destination.ipv4());
@@ -60,7 +60,7 @@ void encode_grh(const AddressVector& av, std::size_t payload_size, MutableBytes 
   writer.put<uint32_t>(6U << 28 | uint32_t{av.traffic_class} << 20 |
                        (av.flow_label & kFlowLabelMask));
   writer.put<uint16_t>(static_cast<uint16_t>(payload_size));
-  writer.put<uint8_t>(av.source_lid != 0 ? kNextIsBth : kNextIsUdp);
+  writer.put<uint8_t>(av.source_lid != 0 ? kNextHeaderBth : kNextHeaderUdp);
   writer.put<uint8_t>(av.hop_limit);
   writer.put_bytes(av.source.bytes);
   writer.put_bytes(av.destination.bytes);
@@ -73,7 +73,7 @@ DatagramPrefix datagram_prefix(const AddressVector& av, std::size_t transport_si
   if (is_roce && av.destination.is_ipv4()) {
     const MutableBytes header = MutableBytes{prefix}.last(kIpv4HeaderSize);
     encode_ipv4(av, 0, size, header);
-    Writer{header.subspan(kIpv4ChecksumAt)}.put<uint16_t>(internet_checksum(header));
+    Writer{header.subspan(kIpv4ChecksumOffset)}.put<uint16_t>(internet_checksum(header));
   } else {
     encode_grh(av, size, prefix);
   }

@@ -14,7 +14,7 @@ inline constexpr unsigned kUdpHeaderSize = 8;
 inline constexpr unsigned kIcrcSize = 4;
 inline constexpr std::uint32_t kFlowLabelMask = 0xF'FFFF;
 
-/// Of an even number of bytes.
+/// The checksum of RFC 1071. `words` must have an even number of bytes.
 std::uint16_t internet_checksum(Bytes words);
 
 /// Writes the IPv4 header of a UDP datagram that may not be fragmented, with a zero checksum.

@@ -95,7 +95,7 @@ struct ReadRequest {
   void encode(MutableBytes out) const;
 };
 
-/// The payload of a terminate message, which quotes the headers of the message to blame.
+/// The payload of a Terminate message, which quotes the headers of the offending message.
 struct Terminate {
   static constexpr std::size_t kMaxSize = 6 + Header::kUntaggedSize + ReadRequest::kSize;
 

@@ -94,7 +94,7 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
   return Resolution{address, device};
 }
 
-std::optional<Binding> find_receiver(Ports ports, const cm::Way& arrival) {
+std::optional<Binding> find_receiver(Ports ports, const cm::Route& arrival) {
   const auto port = std::ranges::find_if(ports, [&](const Port& each) {
     return !each.imposed.is_unplugged && each.is_addressed_by(arrival.av) &&
            (!arrival.is_wire || !each.netdev.empty());

@@ -24,7 +24,7 @@ struct Resolution {
 Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& destination);
 
 /// The device that a request has come to, with the path back, if it is one of these.
-std::optional<Binding> find_receiver(Ports ports, const cm::Way& arrival);
+std::optional<Binding> find_receiver(Ports ports, const cm::Route& arrival);
 
 /// The path to the multicast group that an IP address names.
 Result<AddressVector> path_to_group(const Binding& device, const Gid& address);

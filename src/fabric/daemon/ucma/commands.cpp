@@ -257,10 +257,10 @@ class Command {
                             std::size_t room) {
     if (parameters.valid == 0)
       return refuse(EINVAL, "there are no connection parameters; pass some");
-    VERBENA_TRY(terms, read_terms(parameters, room));
-    terms.receive_psn = id.ours.receive_psn;
-    terms.guid = id.device.port->guid;
-    id.ours = std::move(terms);
+    VERBENA_TRY(params, read_terms(parameters, room));
+    params.receive_psn = id.ours.receive_psn;
+    params.guid = id.device.port->guid;
+    id.ours = std::move(params);
     return {};
   }
 
@@ -272,17 +272,17 @@ class Command {
       VERBENA_CHECK(set_terms(id, wanted.conn_param, UINT8_MAX));
       return switchboard_.calls.connect(id);
     }
-    VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::room_in_request(id.transport)));
+    VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::max_request_private_data(id.transport)));
     VERBENA_CHECK(switchboard_.open_wire(id));
-    id.proposal = {.port_space = id.port_space,
-                   .source = id.source,
-                   .destination = id.destination,
-                   .transport = id.transport,
-                   .path = id.device.path,
-                   .mtu = static_cast<std::uint8_t>(id.device.port->mtu),
-                   .ack_timeout = id.ack_timeout.value_or(kDefaultAckTimeout),
-                   .retry_count = std::min(wanted.conn_param.retry_count, cm::kMaxRetryCount),
-                   .terms = id.ours};
+    id.request = {.port_space = id.port_space,
+                  .source = id.source,
+                  .destination = id.destination,
+                  .transport = id.transport,
+                  .path = id.device.path,
+                  .mtu = static_cast<std::uint8_t>(id.device.port->mtu),
+                  .ack_timeout = id.ack_timeout.value_or(kDefaultAckTimeout),
+                  .retry_count = std::min(wanted.conn_param.retry_count, cm::kMaxRetryCount),
+                  .params = id.ours};
     switchboard_.connect(id);
     return {};
   }
@@ -295,8 +295,8 @@ class Command {
     }
     if (!id.is_passive)
       return switchboard_.act(
-          id, [](cm::Connection& connection, Instant) { return connection.confirm(); });
-    VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::room_in_reply(id.transport)));
+          id, [](cm::Connection& connection, Instant) { return connection.send_rtu(); });
+    VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::max_reply_private_data(id.transport)));
     VERBENA_CHECK(switchboard_.act(id, [&](cm::Connection& connection, Instant now) {
       return connection.accept(now, cm::make_reply(id.transport, id.ours));
     }));
@@ -308,9 +308,9 @@ class Command {
     if (id.is_iwarp())
       return switchboard_.calls.reject(id, {wanted.private_data, wanted.private_data_len});
     const std::uint16_t reason =
-        wanted.reason == 0 ? std::uint16_t{wire::reject::kConsumer} : wanted.reason;
-    const std::size_t room = cm::room_in_rejection(id.transport);
-    if ((reason != wire::reject::kConsumer && reason != wire::reject::kVendorOption) ||
+        wanted.reason == 0 ? std::uint16_t{wire::rej::kConsumerReject} : wanted.reason;
+    const std::size_t room = cm::max_reject_private_data(id.transport);
+    if ((reason != wire::rej::kConsumerReject && reason != wire::rej::kVendorOptionNotSupported) ||
         wanted.private_data_len > room) {
       return refuse(EINVAL, "a rejection has reason 28 or 35, and up to {} bytes of private data",
                     room);

@@ -10,14 +10,14 @@ using cm::Transport;
 std::string explain_rejection(const Identifier& id, int reason) {
   const std::string peer = to_string(id.destination);
   switch (reason) {
-    case wire::reject::kInvalidServiceId:
+    case wire::rej::kInvalidServiceId:
       return text("nobody listens on {}; start the server first, with the same --fabric and --wire",
                   peer);
-    case wire::reject::kInvalidMtu:
+    case wire::rej::kInvalidMtu:
       return text("{} has a smaller MTU; give both interfaces the same", peer);
-    case wire::reject::kTimeout:
+    case wire::rej::kTimeout:
       return text("{} gave up before the connection was made", peer);
-    case wire::reject::kConsumer:
+    case wire::rej::kConsumerReject:
       return text("the program at {} rejected it or ended, or its backlog is full", peer);
     default:
       return text("the connection manager at {} refused it", peer);
@@ -33,30 +33,28 @@ std::string explain_silence(const Identifier& id) {
 }
 
 /// Puts the peer's terms in the member of the event's union that the id's transport reads.
-void add_terms(PendingEvent& event, const Identifier& id, const cm::Terms& terms,
+void add_terms(PendingEvent& event, const Identifier& id, const cm::ConnectionParams& params,
                std::uint8_t retry_count = 0) {
   if (id.transport == Transport::ud) {
-    event.response.param.ud = show_datagram_terms(terms, *id.device.port, id.device.path);
+    event.response.param.ud = show_datagram_terms(params, *id.device.port, id.device.path);
   } else {
-    event.response.param.conn = show_terms(terms, retry_count);
+    event.response.param.conn = show_terms(params, retry_count);
   }
 }
 
 PendingEvent rejection_event(Identifier& id, const wire::Mad& mad) {
-  const bool is_lookup = id.transport == Transport::ud;
-  const int status = mad.get<int>(is_lookup ? wire::lookup_reply::kStatus : wire::reject::kReason);
-  const int lookup_reason = status == wire::lookup_reply::kUnsupported
-                                ? wire::reject::kInvalidServiceId
-                                : wire::reject::kConsumer;
-  const int reason = is_lookup ? lookup_reason : status;
+  const bool is_sidr = id.transport == Transport::ud;
+  const int status = mad.get<int>(is_sidr ? wire::sidr_rep::kStatus : wire::rej::kReason);
+  const int sidr_reason = status == wire::sidr_rep::kUnsupported ? wire::rej::kInvalidServiceId
+                                                                 : wire::rej::kConsumerReject;
+  const int reason = is_sidr ? sidr_reason : status;
   PendingEvent event =
-      event_for(id, is_lookup ? EventType::unreachable : EventType::rejected, status,
-                text("RDMA_CM_EVENT_{}, status {}: {}", is_lookup ? "UNREACHABLE" : "REJECTED",
+      event_for(id, is_sidr ? EventType::unreachable : EventType::rejected, status,
+                text("RDMA_CM_EVENT_{}, status {}: {}", is_sidr ? "UNREACHABLE" : "REJECTED",
                      status, explain_rejection(id, reason)));
-  const Bytes data =
-      mad.get(is_lookup ? wire::lookup_reply::kPrivateData : wire::reject::kPrivateData);
-  const cm::Terms terms{.private_data = {data.begin(), data.end()}};
-  add_terms(event, id, terms);
+  const Bytes data = mad.get(is_sidr ? wire::sidr_rep::kPrivateData : wire::rej::kPrivateData);
+  const cm::ConnectionParams params{.private_data = {data.begin(), data.end()}};
+  add_terms(event, id, params);
   return event;
 }
 
@@ -93,14 +91,14 @@ void announce(Identifier& listener, Identifier& newcomer) {
   PendingEvent event = event_for(listener, EventType::connect_request);
   event.response.id = newcomer.handle;
   event.newcomer = &newcomer;
-  add_terms(event, newcomer, *newcomer.theirs, newcomer.proposal.retry_count);
+  add_terms(event, newcomer, *newcomer.theirs, newcomer.request.retry_count);
   --listener.backlog_left;
   listener.channel->push(std::move(event));
 }
 
 PendingEvent translate(Identifier& id, const cm::Event& event) {
   switch (event.kind) {
-    case cm::Event::Kind::reply:
+    case cm::Event::Kind::rep_received:
       return reply_event(id, event.cause->mad);
     case cm::Event::Kind::rejected:
       return rejection_event(id, event.cause->mad);
@@ -108,7 +106,7 @@ PendingEvent translate(Identifier& id, const cm::Event& event) {
       return event_for(id, EventType::established);
     case cm::Event::Kind::disconnected:
       return event_for(id, EventType::disconnected, event.cause ? 0 : -ETIMEDOUT);
-    case cm::Event::Kind::time_wait_over:
+    case cm::Event::Kind::time_wait_exit:
       return event_for(id, EventType::time_wait_exit);
     default:
       return event_for(id, EventType::unreachable, -ETIMEDOUT,

@@ -10,7 +10,7 @@
 #include "fabric/daemon/ucma/message_tap.hpp"
 #include "fabric/daemon/wire_ports.hpp"
 #include "protocol/cm/connection.hpp"
-#include "protocol/cm/terms.hpp"
+#include "protocol/cm/params.hpp"
 #include "protocol/verbs/port.hpp"
 
 /// What the kernel's rdma_ucm and rdma_cm modules do for librdmacm.
@@ -45,7 +45,7 @@ struct Binding {
   AddressVector path;
 
   unsigned interface() const { return port->interface_of(path.source); }
-  cm::Way way() const { return {path, !port->is_local(path.destination)}; }
+  cm::Route route() const { return {path, !port->is_local(path.destination)}; }
 };
 
 /// Some servers call for their client and only then listen. They win that race on a card, where the
@@ -79,12 +79,12 @@ struct Identifier {
   std::uint32_t backlog_left = 0;
 
   // Once it is connecting
-  std::optional<cm::Handle> connection;
+  std::optional<cm::CommId> connection;
   bool is_passive = false;
   Instant asked_at;  ///< When the active side called rdma_connect.
-  cm::Proposal proposal;
-  cm::Terms ours;
-  std::optional<cm::Terms> theirs;
+  cm::ConnectRequest request;
+  cm::ConnectionParams ours;
+  std::optional<cm::ConnectionParams> theirs;
 
   bool has_lost_address = false;
   bool has_lost_device = false;

@@ -28,10 +28,10 @@ void MessageTap::pass(Instant now, const cm::Message& message, std::string_view 
   const Bytes bytes = message.mad.bytes();
   tap_.pass(now,
             {.header = wire::management_header({}),
-             .av = message.way.av,
+             .av = message.route.av,
              .payload = {bytes.begin(), bytes.end()},
              .is_inbound = direction == faults::Direction::in,
-             .is_wire = message.way.is_wire},
+             .is_wire = message.route.is_wire},
             fired, sink);
 }
 

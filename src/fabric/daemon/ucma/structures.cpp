@@ -30,7 +30,7 @@ sockaddr_in6 socket_address(const cm::Endpoint& endpoint, const Binding& device)
 }
 
 ibv_mtu path_mtu(const Identifier& id) {
-  return id.connection && id.transport != Transport::ud ? static_cast<ibv_mtu>(id.proposal.mtu)
+  return id.connection && id.transport != Transport::ud ? static_cast<ibv_mtu>(id.request.mtu)
                                                         : id.device.port->mtu;
 }
 
@@ -75,8 +75,8 @@ ib_uverbs_qp_attr for_rts(const Identifier& id) {
                           (requests(id) ? kRetries : 0),
           .sq_psn = id.theirs->receive_psn,
           .max_rd_atomic = id.ours.initiator_depth,
-          .timeout = id.ack_timeout.value_or(id.proposal.ack_timeout),
-          .retry_cnt = id.proposal.retry_count,
+          .timeout = id.ack_timeout.value_or(id.request.ack_timeout),
+          .retry_cnt = id.request.retry_count,
           .rnr_retry = id.theirs->rnr_retry_count};
 }
 
@@ -89,43 +89,45 @@ Result<cm::Endpoint> read_address(const void* socket_address) {
   return cm::Endpoint{address->gid(), address->port()};
 }
 
-Result<cm::Terms> read_terms(const rdma_ucm_conn_param& parameters, std::size_t room) {
+Result<cm::ConnectionParams> read_terms(const rdma_ucm_conn_param& parameters, std::size_t room) {
   if (parameters.private_data_len > room) {
     return refuse(EINVAL, "the private data has {} bytes, but this message takes {}; send less",
                   parameters.private_data_len, room);
   }
-  return cm::Terms{.qpn = parameters.qp_num & kMax24Bits,
-                   .qkey = kUdpQkey,
-                   .responder_resources = parameters.responder_resources,
-                   .initiator_depth = parameters.initiator_depth,
-                   .rnr_retry_count = std::min(parameters.rnr_retry_count, cm::kMaxRetryCount),
-                   .flow_control = parameters.flow_control != 0,
-                   .has_srq = parameters.srq != 0,
-                   .private_data = {parameters.private_data,
-                                    parameters.private_data + parameters.private_data_len}};
+  return cm::ConnectionParams{
+      .qpn = parameters.qp_num & kMax24Bits,
+      .qkey = kUdpQkey,
+      .responder_resources = parameters.responder_resources,
+      .initiator_depth = parameters.initiator_depth,
+      .rnr_retry_count = std::min(parameters.rnr_retry_count, cm::kMaxRetryCount),
+      .flow_control = parameters.flow_control != 0,
+      .has_srq = parameters.srq != 0,
+      .private_data = {parameters.private_data,
+                       parameters.private_data + parameters.private_data_len}};
 }
 
-rdma_ucm_conn_param show_terms(const cm::Terms& terms, std::uint8_t retry_count) {
+rdma_ucm_conn_param show_terms(const cm::ConnectionParams& params, std::uint8_t retry_count) {
   rdma_ucm_conn_param shown{
-      .qp_num = terms.qpn,
-      .private_data_len = static_cast<std::uint8_t>(terms.private_data.size()),
-      .srq = static_cast<std::uint8_t>(terms.has_srq),
-      .responder_resources = terms.initiator_depth,
-      .initiator_depth = terms.responder_resources,
-      .flow_control = static_cast<std::uint8_t>(terms.flow_control),
+      .qp_num = params.qpn,
+      .private_data_len = static_cast<std::uint8_t>(params.private_data.size()),
+      .srq = static_cast<std::uint8_t>(params.has_srq),
+      .responder_resources = params.initiator_depth,
+      .initiator_depth = params.responder_resources,
+      .flow_control = static_cast<std::uint8_t>(params.flow_control),
       .retry_count = retry_count,
-      .rnr_retry_count = terms.rnr_retry_count};
-  std::ranges::copy(terms.private_data, shown.private_data);
+      .rnr_retry_count = params.rnr_retry_count};
+  std::ranges::copy(params.private_data, shown.private_data);
   return shown;
 }
 
-rdma_ucm_ud_param show_datagram_terms(const cm::Terms& terms, const Port& port,
+rdma_ucm_ud_param show_datagram_terms(const cm::ConnectionParams& params, const Port& port,
                                       const AddressVector& path) {
-  rdma_ucm_ud_param shown{.qp_num = terms.qpn,
-                          .qkey = terms.qkey,
-                          .ah_attr = address_vector(port, path),
-                          .private_data_len = static_cast<std::uint8_t>(terms.private_data.size())};
-  std::ranges::copy(terms.private_data, shown.private_data);
+  rdma_ucm_ud_param shown{
+      .qp_num = params.qpn,
+      .qkey = params.qkey,
+      .ah_attr = address_vector(port, path),
+      .private_data_len = static_cast<std::uint8_t>(params.private_data.size())};
+  std::ranges::copy(params.private_data, shown.private_data);
   return shown;
 }
 

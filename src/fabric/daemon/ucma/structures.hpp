@@ -8,11 +8,11 @@ namespace verbena::ucma {
 Result<cm::Endpoint> read_address(const void* socket_address);
 
 /// A program's own terms, or EINVAL if its private data does not fit in `room`.
-Result<cm::Terms> read_terms(const rdma_ucm_conn_param& parameters, std::size_t room);
+Result<cm::ConnectionParams> read_terms(const rdma_ucm_conn_param& parameters, std::size_t room);
 
 /// The peer's terms as an event shows them: the two depths swapped, to be this end's.
-rdma_ucm_conn_param show_terms(const cm::Terms& terms, std::uint8_t retry_count);
-rdma_ucm_ud_param show_datagram_terms(const cm::Terms& terms, const Port& port,
+rdma_ucm_conn_param show_terms(const cm::ConnectionParams& params, std::uint8_t retry_count);
+rdma_ucm_ud_param show_datagram_terms(const cm::ConnectionParams& params, const Port& port,
                                       const AddressVector& path);
 
 rdma_ucm_query_route_resp describe_route(const Identifier& id);

@@ -13,9 +13,9 @@ using State = Identifier::State;
 
 /// The addresses in a request's private data are the sender's to make up. From another machine
 /// they must be those of the packet, or it could reach a listener that is bound to loopback.
-bool is_plausible(const cm::Proposal& proposal, const cm::Way& arrival) {
+bool is_plausible(const cm::ConnectRequest& request, const cm::Route& arrival) {
   return !arrival.is_wire || arrival.av.source == arrival.av.destination ||
-         arrival.av.source.is_loopback() || proposal.destination.address == arrival.av.destination;
+         arrival.av.source.is_loopback() || request.destination.address == arrival.av.destination;
 }
 
 }  // namespace
@@ -78,7 +78,7 @@ void Switchboard::follow_devices(Session& session) {
 
 void Switchboard::connect(Identifier& id) {
   id.state = State::connecting;
-  id.connection = agent_.connect(os::now(), {id.device.way(), cm::make_request(id.proposal)});
+  id.connection = agent_.connect(os::now(), {id.device.route(), cm::make_request(id.request)});
   owners_[*id.connection] = &id;
 }
 
@@ -93,11 +93,11 @@ Result<> Switchboard::act(Identifier& id,
                 to_string(id.destination));
 }
 
-Switchboard::Party Switchboard::party_of(std::optional<cm::Handle> handle) const {
-  if (!handle) return {};
-  if (const auto owner = owners_.find(*handle); owner != owners_.end())
+Switchboard::Party Switchboard::party_of(std::optional<cm::CommId> comm_id) const {
+  if (!comm_id) return {};
+  if (const auto owner = owners_.find(*comm_id); owner != owners_.end())
     return party_of(*owner->second);
-  const auto gone = farewells_.find(*handle);
+  const auto gone = farewells_.find(*comm_id);
   return gone != farewells_.end() ? gone->second : Party{};
 }
 
@@ -108,19 +108,19 @@ void Switchboard::pass(const Party& party, const cm::Message& message, faults::D
   holding_.insert(party.tap);
 }
 
-void Switchboard::handle(const cm::Message& message) {
-  Party party = party_of(agent_.addressee(message));
-  const bool is_request = message.mad.kind() == wire::Mad::Kind::request ||
-                          message.mad.kind() == wire::Mad::Kind::lookup_request;
-  if (const auto proposal =
+void Switchboard::handle_message(const cm::Message& message) {
+  Party party = party_of(agent_.find_recipient(message));
+  const bool is_request =
+      message.mad.kind() == wire::Mad::Kind::req || message.mad.kind() == wire::Mad::Kind::sidr_req;
+  if (const auto request =
           is_request && !party.tap ? cm::read_request(message.mad) : std::nullopt) {
-    const auto listeners = ports.listeners(proposal->port_space, proposal->destination);
+    const auto listeners = ports.listeners(request->port_space, request->destination);
     // As if it were lost, so that it comes again.
     if (listeners.empty() &&
-        ports.expects_listener(os::now(), proposal->port_space, proposal->destination.port))
+        ports.expects_listener(os::now(), request->port_space, request->destination.port))
       return;
     for (const Identifier* listener : listeners) {
-      if (const auto device = find_receiver(listener->session.ports, message.way))
+      if (const auto device = find_receiver(listener->session.ports, message.route))
         party = {listener->session.tap, device->port->name};
     }
   }
@@ -136,13 +136,13 @@ void Switchboard::send(const cm::Message& message) {
 /// A rejection that is passed over is as if lost, so the request goes again.
 void Switchboard::receive(const cm::Message& message) {
   const bool says_nobody_listens =
-      message.mad.kind() == wire::Mad::Kind::reject &&
-      message.mad.get(wire::reject::kReason) == wire::reject::kInvalidServiceId;
+      message.mad.kind() == wire::Mad::Kind::rej &&
+      message.mad.get(wire::rej::kReason) == wire::rej::kInvalidServiceId;
   if (says_nobody_listens) {
-    const auto owner = owners_.find(agent_.addressee(message).value_or(cm::Handle{}));
+    const auto owner = owners_.find(agent_.find_recipient(message).value_or(cm::CommId{}));
     if (owner != owners_.end() && owner->second->expects_listener(os::now())) return;
   }
-  agent_.handle(os::now(), message);
+  agent_.handle_message(os::now(), message);
 }
 
 Instant Switchboard::next_deadline() const {
@@ -159,65 +159,66 @@ void Switchboard::settle() {
   while (!events.empty() || !messages.empty() || !arrivals_.empty()) {
     for (const cm::Event& event : std::exchange(events, {})) handle_event(event);
     for (const cm::Message& message : std::exchange(messages, {})) send(message);
-    for (const cm::Message& message : std::exchange(arrivals_, {})) handle(message);
+    for (const cm::Message& message : std::exchange(arrivals_, {})) handle_message(message);
   }
   std::erase_if(holding_, [](const auto& tap) { return tap->next_deadline() == kNever; });
   std::erase_if(farewells_, [this](const auto& each) {
     const cm::Connection* const connection = agent_.find(each.first);
-    return connection == nullptr || connection->state() != cm::Connection::State::disconnect_sent;
+    return connection == nullptr || connection->state() != cm::Connection::State::dreq_sent;
   });
 }
 
 void Switchboard::handle_event(const cm::Event& event) {
-  if (event.kind == cm::Event::Kind::request) return handle_request(event.handle, *event.cause);
-  const auto owner = owners_.find(event.handle);
+  if (event.kind == cm::Event::Kind::req_received)
+    return handle_request(event.comm_id, *event.cause);
+  const auto owner = owners_.find(event.comm_id);
   // As in the kernel, a program hears nothing of an id that it has not accepted. Accepting fails.
   if (owner != owners_.end() && owner->second->uid != 0)
     owner->second->channel->push(translate(*owner->second, event));
 }
 
-void Switchboard::handle_request(cm::Handle handle, const cm::Message& request) {
-  const auto offered = offer_to_listener(handle, request);
+void Switchboard::handle_request(cm::CommId comm_id, const cm::Message& message) {
+  const auto offered = offer_to_listener(comm_id, message);
   if (offered) return;
-  agent_.with(handle, [&](cm::Connection& connection) {
+  agent_.with(comm_id, [&](cm::Connection& connection) {
     connection.reject(os::now(), offered.error().reason, {});
   });
-  agent_.release(os::now(), handle);
+  agent_.release(os::now(), comm_id);
 }
 
 tl::expected<void, Switchboard::Refused> Switchboard::offer_to_listener(
-    cm::Handle handle, const cm::Message& request) {
+    cm::CommId comm_id, const cm::Message& message) {
   const auto refused = [](std::uint16_t reason) { return tl::unexpected{Refused{reason}}; };
-  const auto proposal = cm::read_request(request.mad);
-  if (!proposal || !is_plausible(*proposal, request.way))
-    return refused(wire::reject::kInvalidServiceId);
-  for (Identifier* listener : ports.listeners(proposal->port_space, proposal->destination)) {
-    const auto device = find_receiver(listener->session.ports, request.way);
+  const auto request = cm::read_request(message.mad);
+  if (!request || !is_plausible(*request, message.route))
+    return refused(wire::rej::kInvalidServiceId);
+  for (Identifier* listener : ports.listeners(request->port_space, request->destination)) {
+    const auto device = find_receiver(listener->session.ports, message.route);
     if (!device) continue;
-    const bool is_lookup = proposal->transport == Transport::ud;
-    if (listener->transport != proposal->transport) return refused(wire::reject::kInvalidTransport);
-    if (!is_lookup && (proposal->mtu < IBV_MTU_256 || proposal->mtu > device->port->mtu))
-      return refused(wire::reject::kInvalidMtu);
-    if (listener->backlog_left == 0) return refused(wire::reject::kConsumer);
+    const bool is_sidr = request->transport == Transport::ud;
+    if (listener->transport != request->transport) return refused(wire::rej::kInvalidTransport);
+    if (!is_sidr && (request->mtu < IBV_MTU_256 || request->mtu > device->port->mtu))
+      return refused(wire::rej::kInvalidMtu);
+    if (listener->backlog_left == 0) return refused(wire::rej::kConsumerReject);
     const auto created = create_identifier(listener->session, *listener->channel, 0,
                                            listener->port_space, listener->transport);
-    if (!created) return refused(wire::reject::kConsumer);
+    if (!created) return refused(wire::rej::kConsumerReject);
 
     Identifier& id = **created;
-    id.source = proposal->destination;
-    id.destination = proposal->source;
+    id.source = request->destination;
+    id.destination = request->source;
     id.device = *device;
-    id.device.path.flow_label = proposal->path.flow_label;
-    id.device.path.traffic_class = listener->traffic_class.value_or(proposal->path.traffic_class);
+    id.device.path.flow_label = request->path.flow_label;
+    id.device.path.traffic_class = listener->traffic_class.value_or(request->path.traffic_class);
     id.leases = listener->leases;
-    id.connection = handle;
-    id.proposal = *proposal;
-    id.theirs = proposal->terms;
-    owners_[handle] = &id;
+    id.connection = comm_id;
+    id.request = *request;
+    id.theirs = request->params;
+    owners_[comm_id] = &id;
     announce(*listener, id);
     return {};
   }
-  return refused(wire::reject::kInvalidServiceId);
+  return refused(wire::rej::kInvalidServiceId);
 }
 
 }  // namespace verbena::ucma

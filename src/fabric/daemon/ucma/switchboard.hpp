@@ -28,7 +28,7 @@ class Switchboard {
   /// Runs `action(connection, now)`, which returns whether the connection's state allowed it.
   Result<> act(Identifier& id, const std::function<bool(cm::Connection&, Instant)>& action);
 
-  void handle(const cm::Message& message);
+  void handle_message(const cm::Message& message);
   /// Runs the timers, and carries messages and events until none is left. Call after anything else.
   void settle();
   bool has_connections() const { return agent_.size() > 0; }
@@ -49,23 +49,23 @@ class Switchboard {
   static Party party_of(const Identifier& id) {
     return {id.session.tap, id.device.port != nullptr ? id.device.port->name : ""};
   }
-  Party party_of(std::optional<cm::Handle> handle) const;
+  Party party_of(std::optional<cm::CommId> comm_id) const;
   void pass(const Party& party, const cm::Message& message, faults::Direction direction,
             MessageTap::PacketSink& sink);
   void send(const cm::Message& message);
   void receive(const cm::Message& message);
   void handle_event(const cm::Event& event);
-  void handle_request(cm::Handle handle, const cm::Message& request);
-  tl::expected<void, Refused> offer_to_listener(cm::Handle handle, const cm::Message& request);
+  void handle_request(cm::CommId comm_id, const cm::Message& message);
+  tl::expected<void, Refused> offer_to_listener(cm::CommId comm_id, const cm::Message& message);
 
   WirePorts& wire_;
   cm::Agent agent_;
-  std::map<cm::Handle, Identifier*> owners_;
+  std::map<cm::CommId, Identifier*> owners_;
   /// What is kept of ids that have gone, until their peers have been told.
-  std::map<cm::Handle, Party> farewells_;
+  std::map<cm::CommId, Party> farewells_;
   std::set<std::shared_ptr<MessageTap>> holding_;  ///< Those that keep a message for later.
   MessageTap::PacketSink departures_{[this](const cm::Message& message) {
-    message.way.is_wire ? wire_.send(message) : arrivals_.push_back(message);
+    message.route.is_wire ? wire_.send(message) : arrivals_.push_back(message);
   }};
   MessageTap::PacketSink entrance_{[this](const cm::Message& message) { receive(message); }};
   std::vector<cm::Message> arrivals_;

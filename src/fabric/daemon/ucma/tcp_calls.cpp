@@ -48,25 +48,26 @@ cm::Endpoint endpoint_of(const os::SocketAddress& address) {
   return {address.gid(), address.port()};
 }
 
-void say(const os::Descriptor& socket, const mpa::Greeting& greeting) {
+void say(const os::Descriptor& socket, const mpa::StartupFrame& greeting) {
   const auto frame = greeting.encode();  // A new connection always has room for it.
   send(socket.get(), frame.data(), frame.size(), MSG_NOSIGNAL);
 }
 
 /// Revision 1 tells no depths, and then the programs must agree on them by themselves.
-cm::Terms terms_in(const mpa::Greeting& greeting) {
-  const auto depth = [&](std::uint16_t mpa::Greeting::Depths::*field) {
+cm::ConnectionParams terms_in(const mpa::StartupFrame& greeting) {
+  const auto depth = [&](std::uint16_t mpa::StartupFrame::EnhancedData::*field) {
     return static_cast<std::uint8_t>(std::min<std::uint32_t>(
-        greeting.depths ? *greeting.depths.*field : UINT16_MAX, limits::kReadDepth));
+        greeting.enhanced ? *greeting.enhanced.*field : UINT16_MAX, limits::kReadDepth));
   };
-  cm::Terms terms{.responder_resources = depth(&mpa::Greeting::Depths::inbound_reads),
-                  .initiator_depth = depth(&mpa::Greeting::Depths::outbound_reads),
-                  .private_data = greeting.private_data};
-  terms.private_data.resize(std::min<std::size_t>(terms.private_data.size(), UINT8_MAX));
-  return terms;
+  cm::ConnectionParams params{
+      .responder_resources = depth(&mpa::StartupFrame::EnhancedData::inbound_reads),
+      .initiator_depth = depth(&mpa::StartupFrame::EnhancedData::outbound_reads),
+      .private_data = greeting.private_data};
+  params.private_data.resize(std::min<std::size_t>(params.private_data.size(), UINT8_MAX));
+  return params;
 }
 
-mpa::Greeting greeting_of(const Identifier& id) {
+mpa::StartupFrame greeting_of(const Identifier& id) {
   const MpaOptions& options = id.device.port->mpa;
   return {.wants_markers = options.markers,
           .wants_crc = options.crc,
@@ -124,14 +125,14 @@ void TcpCalls::on_ready(Calls::iterator call) {
 void TcpCalls::hear(Calls::iterator call) {
   Call& it = call->second;
   const std::size_t have = it.heard.size();
-  it.heard.resize(std::min(Greeting::size_from(it.heard), Greeting::kMaxSize));
+  it.heard.resize(std::min(StartupFrame::size_from(it.heard), StartupFrame::kMaxSize));
   const ssize_t size = recv(it.socket.get(), it.heard.data() + have, it.heard.size() - have, 0);
   if (size <= 0) return fail(call, size == 0 ? ECONNRESET : errno);
   it.heard.resize(have + static_cast<std::size_t>(size));
-  if (it.heard.size() < std::min(Greeting::size_from(it.heard), Greeting::kMaxSize)) return;
+  if (it.heard.size() < std::min(StartupFrame::size_from(it.heard), StartupFrame::kMaxSize)) return;
 
   const bool is_incoming = it.id->state == Identifier::State::listening;
-  const auto greeting = Greeting::parse(it.heard);
+  const auto greeting = StartupFrame::parse(it.heard);
   if (!greeting || greeting->is_reply == is_incoming) return fail(call, EPROTO);
   it.theirs = *greeting;
   is_incoming ? offer(call) : conclude(call);
@@ -236,19 +237,19 @@ Result<TcpCalls::Calls::iterator> TcpCalls::find_offered(const Identifier& id) {
 
 Result<> TcpCalls::accept(Identifier& id, std::uint64_t uid, Answer& answer) {
   VERBENA_TRY(call, find_offered(id));
-  const Greeting& theirs = call->second.theirs;
-  Greeting& ours = call->second.ours = greeting_of(id);
+  const StartupFrame& theirs = call->second.theirs;
+  StartupFrame& ours = call->second.ours = greeting_of(id);
   ours.is_reply = true;
   ours.wants_crc = ours.wants_crc || theirs.wants_crc;
   ours.revision = theirs.revision;
   id.ours.initiator_depth = std::min(id.ours.initiator_depth, id.theirs->responder_resources);
-  if (theirs.depths) {
-    const unsigned offered = theirs.depths->is_peer_to_peer ? theirs.depths->ready : 0U;
+  if (theirs.enhanced) {
+    const unsigned offered = theirs.enhanced->is_peer_to_peer ? theirs.enhanced->ready : 0U;
     const mpa::Ready ready = (offered & mpa::kByWrite) != 0  ? mpa::kByWrite
                              : (offered & mpa::kByRead) != 0 ? mpa::kByRead
                                                              : static_cast<mpa::Ready>(offered);
-    ours.depths = {id.ours.responder_resources, id.ours.initiator_depth, ready != mpa::kNone,
-                   ready};
+    ours.enhanced = {id.ours.responder_resources, id.ours.initiator_depth, ready != mpa::kNone,
+                     ready};
   }
   say(call->second.socket, ours);
   id.uid = uid;
@@ -259,12 +260,12 @@ Result<> TcpCalls::accept(Identifier& id, std::uint64_t uid, Answer& answer) {
 
 Result<> TcpCalls::reject(Identifier& id, Bytes private_data) {
   VERBENA_TRY(call, find_offered(id));
-  const Greeting& theirs = call->second.theirs;
+  const StartupFrame& theirs = call->second.theirs;
   say(call->second.socket,
       {.is_reply = true,
        .is_rejection = true,
        .revision = theirs.revision,
-       .depths = theirs.depths ? std::optional{Greeting::Depths{}} : std::nullopt,
+       .enhanced = theirs.enhanced ? std::optional{StartupFrame::EnhancedData{}} : std::nullopt,
        .private_data = {private_data.begin(), private_data.end()}});
   shutdown(call->second.socket.get(), SHUT_WR);
   enter(call, Call::State::over);
@@ -279,9 +280,9 @@ Result<> TcpCalls::connect(Identifier& id) {
   set_traffic_class(socket, id);
   id.state = Identifier::State::connecting;
   const auto call = add(id, std::move(socket));
-  Greeting& ours = call->second.ours = greeting_of(id);
+  StartupFrame& ours = call->second.ours = greeting_of(id);
   if (ours.revision == 2)
-    ours.depths = {id.ours.responder_resources, id.ours.initiator_depth, true, mpa::kByWrite};
+    ours.enhanced = {id.ours.responder_resources, id.ours.initiator_depth, true, mpa::kByWrite};
   dial(call);
   return {};
 }
@@ -298,9 +299,9 @@ void TcpCalls::dial(Calls::iterator call) {
 
 void TcpCalls::conclude(Calls::iterator call) {
   Identifier& id = *call->second.id;
-  const Greeting& theirs = call->second.theirs;
-  if (!theirs.is_rejection && theirs.depths && theirs.depths->is_peer_to_peer &&
-      theirs.depths->ready != mpa::kByWrite) {
+  const StartupFrame& theirs = call->second.theirs;
+  if (!theirs.is_rejection && theirs.enhanced && theirs.enhanced->is_peer_to_peer &&
+      theirs.enhanced->ready != mpa::kByWrite) {
     return fail(call, EPROTO);
   }
   id.theirs = terms_in(theirs);
@@ -328,9 +329,9 @@ void TcpCalls::brief(const Identifier& id, EventType event, Answer& answer) {
 
 void TcpCalls::hand_over(Calls::iterator call, Answer& answer) {
   const Identifier& id = *call->second.id;
-  const Greeting& ours = call->second.ours;
-  const Greeting& theirs = call->second.theirs;
-  const auto& settled = (id.is_passive ? ours : theirs).depths;
+  const StartupFrame& ours = call->second.ours;
+  const StartupFrame& theirs = call->second.theirs;
+  const auto& settled = (id.is_passive ? ours : theirs).enhanced;
   const mpa::Agreement agreement{
       .is_initiator = !id.is_passive,
       .has_crc = ours.wants_crc || theirs.wants_crc,

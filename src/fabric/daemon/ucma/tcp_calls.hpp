@@ -27,7 +27,7 @@ class TcpCalls {
   Instant next_deadline() const { return next_deadline_; }
 
  private:
-  using Greeting = wire::mpa::Greeting;
+  using StartupFrame = wire::mpa::StartupFrame;
 
   struct Call {
     enum class State : std::uint8_t {
@@ -46,8 +46,8 @@ class TcpCalls {
     State state;
     Instant deadline = kNever;
     std::vector<std::uint8_t> heard;
-    Greeting ours;
-    Greeting theirs;
+    StartupFrame ours;
+    StartupFrame theirs;
     std::optional<EventLoop::Watch> watch;
   };
   using Calls = std::multimap<const Identifier*, Call>;

@@ -5,7 +5,7 @@
 #include "base/address_vector.hpp"
 #include "protocol/wire/mad.hpp"
 
-/// What the two ends tell each other, and how it lies in the messages.
+/// The parameters that the two ends exchange, and their encoding in CM messages.
 namespace verbena::cm {
 
 /// An IP address and a port.
@@ -21,11 +21,11 @@ std::string to_string(const Endpoint& endpoint);
 
 enum class Transport : std::uint8_t { rc, uc, xrc, ud, unknown };
 
-/// The most that the three bits of a retry count hold.
+/// A retry count has three bits.
 inline constexpr std::uint8_t kMaxRetryCount = 7;
 
-/// What each end says of its own queue pair.
-struct Terms {
+/// The parameters that each end sends about its own queue pair.
+struct ConnectionParams {
   Qpn qpn = 0;
   std::uint32_t receive_psn = 0;  ///< As Linux has it: the PSN at which the *other* end starts.
   std::uint32_t qkey = 0;
@@ -35,11 +35,11 @@ struct Terms {
   std::uint8_t rnr_retry_count = 0;  ///< For the other end to use.
   bool flow_control = false;
   bool has_srq = false;
-  std::vector<std::uint8_t> private_data;  ///< Arrives padded to the size of its place.
+  std::vector<std::uint8_t> private_data;  ///< Arrives padded to the size of its field.
 };
 
-/// What the active end asks for.
-struct Proposal {
+/// The contents of a REQ or SIDR_REQ.
+struct ConnectRequest {
   std::uint16_t port_space = 0;
   Endpoint source;
   Endpoint destination;
@@ -48,19 +48,19 @@ struct Proposal {
   std::uint8_t mtu = 0;
   std::uint8_t ack_timeout = 0;
   std::uint8_t retry_count = 0;
-  Terms terms;
+  ConnectionParams params;
 };
 
-/// How much private data each message takes from a program.
-std::size_t room_in_request(Transport transport);
-std::size_t room_in_reply(Transport transport);
-std::size_t room_in_rejection(Transport transport);
+/// The most private data that a program can put in each message.
+std::size_t max_request_private_data(Transport transport);
+std::size_t max_reply_private_data(Transport transport);
+std::size_t max_reject_private_data(Transport transport);
 
-wire::Mad make_request(const Proposal& proposal);
+wire::Mad make_request(const ConnectRequest& request);
 /// Empty if it does not ask for a service named by IP address and port.
-std::optional<Proposal> read_request(const wire::Mad& request);
+std::optional<ConnectRequest> read_request(const wire::Mad& mad);
 
-wire::Mad make_reply(Transport transport, const Terms& terms);
-Terms read_reply(Transport transport, const wire::Mad& reply);
+wire::Mad make_reply(Transport transport, const ConnectionParams& params);
+ConnectionParams read_reply(Transport transport, const wire::Mad& reply);
 
 }  // namespace verbena::cm
