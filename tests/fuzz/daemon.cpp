@@ -1,4 +1,4 @@
-// What a process says to the daemon: requests on its socket, and the commands of librdmacm.
+// What a process sends to the daemon: requests on its socket, and the commands of librdmacm.
 
 #include "fabric/daemon/daemon.hpp"
 
@@ -82,14 +82,14 @@ Command make_command(Input& input) {
 }
 
 /// Id 0 listens, id 1 connects to it, and id 2 accepts. The fuzzer takes over somewhere on the way.
-std::vector<Command> make_opening(Input& input) {
+std::vector<Command> make_setup_commands(Input& input) {
   const auto space = input.one_of<std::uint16_t>({RDMA_PS_TCP, RDMA_PS_UDP});
   const sockaddr_in6 address = pick_address(input);
   const rdma_ucm_conn_param params{.valid = 1};
   const Command create =
       command_of(RDMA_USER_CM_CMD_CREATE_ID, rdma_ucm_create_id{.uid = 1, .ps = space});
   const Command get_event = command_of(RDMA_USER_CM_CMD_GET_EVENT, rdma_ucm_get_event{});
-  std::vector<Command> opening{
+  std::vector<Command> commands{
       create,
       create,
       command_of(RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{.addr = address}),
@@ -104,8 +104,8 @@ std::vector<Command> make_opening(Input& input) {
       get_event,
       get_event,
       command_of(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = 1})};
-  opening.resize(opening.size() - input.below(opening.size()));
-  return opening;
+  commands.resize(commands.size() - input.below(commands.size()));
+  return commands;
 }
 
 /// One end is the daemon's. The other is held here, or the channel would close.
@@ -190,40 +190,40 @@ void daemon_requests(Input input) {
 void ucma_commands(Input input) {
   insist(enter_private_network());
   EventLoop loop{os::make_epoll().value()};
-  std::optional<ucma::Switchboard> switchboard;
+  std::optional<ucma::ConnectionManager> manager;
   WirePorts wire{loop, os::make_epoll().value(),
-                 [&](const cm::Message& message) { switchboard->handle_message(message); }};
-  switchboard.emplace(loop, wire);
+                 [&](const cm::Message& message) { manager->handle_message(message); }};
+  manager.emplace(loop, wire);
   const Settings settings = Settings::from_lines(pick_settings(input)).value();
   const std::vector<Port> ports = describe_ports(settings).value();
   ucma::Session session{ports, std::make_shared<ucma::MessageTap>(1, settings.faults)};
   std::vector<os::Descriptor> held;
 
-  const auto settle = [&] {
-    for (int events = 0; events < 4; ++events) loop.run_once(os::now()), switchboard->settle();
+  const auto process_pending = [&] {
+    for (int events = 0; events < 4; ++events) loop.run_once(os::now()), manager->process_pending();
   };
   session.channels.try_emplace(0, loop, make_channel_socket(held), [] {});
-  for (const Command& command : make_opening(input))
-    ucma::run_command(*switchboard, session, 0, command), settle();
-  for (; !input.empty(); settle()) {
+  for (const Command& command : make_setup_commands(input))
+    ucma::run_command(*manager, session, 0, command), process_pending();
+  for (; !input.empty(); process_pending()) {
     const std::uint32_t channel = input.one_of({0U, 0U, 0U, 1U});
     if (!session.channels.contains(channel))
       session.channels.try_emplace(channel, loop, make_channel_socket(held), [] {});
     const unsigned step = input.below(64);
     if (step == 0) {
-      ucma::close_channel(*switchboard, session, channel);
-    } else if (const auto id = session.identifiers.find(input.below(4)); step < 12) {
-      const bool is_connected = id != session.identifiers.end() && id->second.connection;
-      switchboard->handle_message(make_cm_message(
+      ucma::close_channel(*manager, session, channel);
+    } else if (const auto id = session.ids.find(input.below(4)); step < 12) {
+      const bool is_connected = id != session.ids.end() && id->second.connection;
+      manager->handle_message(make_cm_message(
           input, is_connected ? static_cast<std::uint32_t>(*id->second.connection) : 0));
     } else {
-      ucma::run_command(*switchboard, session, channel, make_command(input));
+      ucma::run_command(*manager, session, channel, make_command(input));
     }
   }
   while (!session.channels.empty())
-    ucma::close_channel(*switchboard, session, session.channels.begin()->first);
-  insist(session.identifiers.empty() && session.memberships.empty());
-  switchboard.reset();
+    ucma::close_channel(*manager, session, session.channels.begin()->first);
+  insist(session.ids.empty() && session.memberships.empty());
+  manager.reset();
 }
 
 }  // namespace verbena::fuzz

@@ -10,25 +10,26 @@ class Captures {
  public:
   explicit Captures(EventLoop& loop) : loop_{loop} {}
 
-  /// Processes that bring the same file share one. It is open while a copy of the result exists.
+  /// Processes that pass the same file share one writer. It stays open while a copy of the result
+  /// exists.
   Result<std::shared_ptr<capture::File>> open(os::Descriptor file);
   /// Writes all that has been sent so far.
   void flush();
 
  private:
-  struct Open {
-    Open(EventLoop& loop, std::unique_ptr<capture::File> opened)
+  struct OpenFile {
+    OpenFile(EventLoop& loop, std::unique_ptr<capture::File> opened)
         : file{std::move(opened)}, watch{loop, file->fd(), [this] { file->take_blocks(); }} {}
-    Open(const Open&) = delete;
-    Open& operator=(const Open&) = delete;
-    ~Open() { file->take_blocks(); }
+    OpenFile(const OpenFile&) = delete;
+    OpenFile& operator=(const OpenFile&) = delete;
+    ~OpenFile() { file->take_blocks(); }
 
     std::unique_ptr<capture::File> file;
     EventLoop::Watch watch;
   };
 
   EventLoop& loop_;
-  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<Open>> files_;
+  std::map<std::pair<dev_t, ino_t>, std::weak_ptr<OpenFile>> files_;
 };
 
 }  // namespace verbena

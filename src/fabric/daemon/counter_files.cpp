@@ -7,8 +7,8 @@ namespace {
 
 using enum Counter;
 
-/// Under the names of the InfiniBand specification, of mlx5 and of rxe.
-constexpr auto kUsualNames = std::to_array<std::pair<const char*, Counter>>({
+/// The counters' names in the InfiniBand specification, in mlx5 and in rxe.
+constexpr auto kStandardNames = std::to_array<std::pair<const char*, Counter>>({
     {"counters/port_xmit_packets", packets_sent},
     {"counters/port_rcv_packets", packets_received},
     {"counters/port_rcv_constraint_errors", dropped_bad_pkey},
@@ -38,7 +38,7 @@ std::map<std::string, std::uint64_t> counter_files(const Counters& counters) {
       {"counters/port_xmit_discards",
        counters[dropped_send_error] + counters[dropped_ring_full] + counters[dropped_port_down]},
       {"hw_counters/out_of_buffer", counters[rnr_naks_sent] + counters[dropped_no_receive]}};
-  for (const auto& [path, counter] : kUsualNames) files[path] = counters[counter];
+  for (const auto& [path, counter] : kStandardNames) files[path] = counters[counter];
   for (std::size_t i = 0; i < kCounterNames.size(); ++i)
     files[text("hw_counters/{}", kCounterNames[i])] = counters.values[i];
   return files;

@@ -7,8 +7,8 @@
 
 namespace verbena {
 
-/// What a port's `counters` and `hw_counters` folders hold, by the path of each file within the
-/// port's.
+/// The files of a port's `counters` and `hw_counters` folders. Paths are relative to the port's
+/// folder.
 std::map<std::string, std::uint64_t> counter_files(const Counters& counters);
 
 }  // namespace verbena

@@ -1,23 +1,23 @@
 #pragma once
 
 #include "fabric/daemon/captures.hpp"
-#include "fabric/daemon/device_tree.hpp"
+#include "fabric/daemon/device_monitor.hpp"
 #include "fabric/daemon/fabric.hpp"
-#include "fabric/daemon/inventory.hpp"
-#include "fabric/daemon/ucma/switchboard.hpp"
+#include "fabric/daemon/sysfs_trees.hpp"
+#include "fabric/daemon/ucma/connection_manager.hpp"
 
 namespace verbena {
 
-/// What stands where the kernel would, for one fabric. It has one thread.
+/// Does the kernel's part of the work for one fabric. It has one thread.
 class Daemon {
  public:
   Daemon(os::Descriptor epoll, os::Descriptor wire_epoll, os::Descriptor listener,
-         os::Descriptor signals, os::Descriptor interface_news);
+         os::Descriptor signals, os::Descriptor netlink);
   Daemon(const Daemon&) = delete;
   Daemon& operator=(const Daemon&) = delete;
   ~Daemon();
 
-  /// Returns when nobody has needed it for a moment.
+  /// Returns once it has had no client for a second.
   void run();
   /// Handles one event, or returns at the deadline.
   void step(Instant deadline);
@@ -30,7 +30,7 @@ class Daemon {
     using Watched::Watched;
 
     pid_t pid = 0;
-    Inventory::Devices devices;
+    DeviceMonitor::Devices devices;
     faults::Rules rules;
     std::shared_ptr<capture::File> capture;
     // It becomes a member of the fabric, or a session of the connection manager, or neither.
@@ -38,7 +38,7 @@ class Daemon {
     std::set<WirePorts::Lease> leases;
     std::optional<ucma::Session> session;
   };
-  /// A process that has looked at a device tree.
+  /// A process that has read a sysfs tree.
   struct TreeReader : Watched {
     using Watched::Watched;
     bool reads_counters = false;
@@ -47,28 +47,29 @@ class Daemon {
   // daemon.cpp
   void accept_one();
   void serve(int fd);
-  void hang_up(int fd);
-  void follow_devices();
+  void close_connection(int fd);
+  void handle_device_change();
 
   // requests.cpp
-  Result<Answer> respond(Connection& connection, const Request& request, Descriptors& descriptors);
-  Result<Answer> respond_to_member(Connection& connection, const Request& request);
-  Result<Answer> respond_in_session(ucma::Session& session, const Request& request,
-                                    Descriptors& descriptors);
-  Result<Inventory::Devices> find_devices(const Connection& connection, const Request& request);
-  Result<Answer> admit(Connection& connection, const Request& request, Descriptors& descriptors);
-  Result<Answer> find_tree(const Connection& connection, const Request& request);
-  Result<Answer> open_capture(Connection& connection, Descriptors& descriptors);
-  Result<Answer> add_faults(std::string_view written);
+  Result<Response> respond(Connection& connection, const Request& request,
+                           Descriptors& descriptors);
+  Result<Response> respond_to_member(Connection& connection, const Request& request);
+  Result<Response> respond_in_session(ucma::Session& session, const Request& request,
+                                      Descriptors& descriptors);
+  Result<DeviceMonitor::Devices> find_devices(const Connection& connection, const Request& request);
+  Result<Response> admit(Connection& connection, const Request& request, Descriptors& descriptors);
+  Result<Response> find_tree(const Connection& connection, const Request& request);
+  Result<Response> open_capture(Connection& connection, Descriptors& descriptors);
+  Result<Response> add_faults(std::string_view written);
   void change_rules(const std::function<void(faults::Rules&)>& change);
-  Answer survey();
+  Response survey();
 
   EventLoop loop_;
   WirePorts wire_;
-  ucma::Switchboard switchboard_{loop_, wire_};
-  Inventory inventory_;
+  ucma::ConnectionManager connection_manager_{loop_, wire_};
+  DeviceMonitor device_monitor_;
   Captures captures_{loop_};
-  DeviceTrees trees_;
+  SysfsTrees trees_;
   Watched listener_;
   Watched signals_;
   Fabric fabric_;

@@ -31,19 +31,19 @@ void EventLoop::run_once(Instant deadline) {
   handler();
 }
 
-os::Descriptor EventLoop::take_spare() const {
+os::Descriptor EventLoop::open_spare() const {
   return os::Descriptor{fcntl(epoll_.get(), F_DUPFD_CLOEXEC, 0)};
 }
 
 os::Descriptor EventLoop::accept(const os::Descriptor& listener) {
-  const auto take = [&] {
+  const auto accept_next = [&] {
     return os::Descriptor{accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK)};
   };
-  os::Descriptor caller = take();
-  if (caller || errno != EMFILE) return caller;
+  os::Descriptor accepted = accept_next();
+  if (accepted || errno != EMFILE) return accepted;
   spare_ = {};
-  take();
-  spare_ = take_spare();
+  accept_next();
+  spare_ = open_spare();
   return {};
 }
 

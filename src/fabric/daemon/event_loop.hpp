@@ -28,15 +28,15 @@ class EventLoop {
 
   /// Handles one event, or returns at the deadline.
   void run_once(Instant deadline);
-  /// The next caller of a listening socket. With no descriptor to spare it hangs up on the caller,
-  /// who would otherwise wait, and keep the loop spinning.
+  /// Accepts a connection. If descriptors have run out, it uses the spare one to accept and close
+  /// the connection, which would otherwise stay pending and keep the loop spinning.
   os::Descriptor accept(const os::Descriptor& listener);
 
  private:
-  os::Descriptor take_spare() const;
+  os::Descriptor open_spare() const;
 
   os::Descriptor epoll_;
-  os::Descriptor spare_ = take_spare();
+  os::Descriptor spare_ = open_spare();
   std::map<int, std::function<void()>> handlers_;
 };
 

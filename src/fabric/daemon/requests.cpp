@@ -7,12 +7,12 @@ namespace verbena {
 
 using control::Opcode;
 
-Result<Answer> Daemon::respond(Connection& connection, const Request& request,
-                               Descriptors& descriptors) {
+Result<Response> Daemon::respond(Connection& connection, const Request& request,
+                                 Descriptors& descriptors) {
   switch (request.ask) {
     case Opcode::describe_ports:
       return find_devices(connection, request).map([](const auto& ports) {
-        return Answer{.attachment = control::write_port_states(*ports)};
+        return Response{.attachment = control::write_port_states(*ports)};
       });
     case Opcode::find_tree:
       return find_tree(connection, request);
@@ -22,8 +22,8 @@ Result<Answer> Daemon::respond(Connection& connection, const Request& request,
       if (const Fabric::Process* const found =
               fabric_.find_recent(static_cast<Slot>(request.number))) {
         const auto& [pid, control_page, shared_counters] = found->status;
-        return Answer{{.number = static_cast<std::uint32_t>(pid)},
-                      {control_page.get(), found->access.wakeup.get(), shared_counters.get()}};
+        return Response{{.number = static_cast<std::uint32_t>(pid)},
+                        {control_page.get(), found->access.wakeup.get(), shared_counters.get()}};
       }
       return refuse(ENOENT, "no process has slot {}", request.number);
     case Opcode::add_faults:
@@ -40,20 +40,20 @@ Result<Answer> Daemon::respond(Connection& connection, const Request& request,
   }
 }
 
-Result<Inventory::Devices> Daemon::find_devices(const Connection& connection,
-                                                const Request& request) {
+Result<DeviceMonitor::Devices> Daemon::find_devices(const Connection& connection,
+                                                    const Request& request) {
   if (connection.devices) return connection.devices;
   VERBENA_TRY(settings, Settings::from_lines(request.text.view()));
-  return inventory_.find(settings, live_rules_);
+  return device_monitor_.find(settings, live_rules_);
 }
 
-Result<Answer> Daemon::admit(Connection& connection, const Request& request,
-                             Descriptors& descriptors) {
+Result<Response> Daemon::admit(Connection& connection, const Request& request,
+                               Descriptors& descriptors) {
   if (request.ask != Opcode::open_session &&
       (request.ask != Opcode::join || descriptors.size() != 4))
     return refuse(EPROTO, "join the fabric first");
   VERBENA_TRY(settings, Settings::from_lines(request.text.view()));
-  VERBENA_TRY(devices, inventory_.find(settings, live_rules_));
+  VERBENA_TRY(devices, device_monitor_.find(settings, live_rules_));
   connection.devices = devices;
   connection.rules = settings.faults;
   for (const faults::Rule& rule : live_rules_) faults::add_rule(connection.rules, rule);
@@ -61,29 +61,29 @@ Result<Answer> Daemon::admit(Connection& connection, const Request& request,
   if (request.ask == Opcode::open_session) {
     connection.session.emplace().ports = *devices;
     connection.session->tap = std::make_shared<ucma::MessageTap>(settings.seed, connection.rules);
-    return Answer{};
+    return Response{};
   }
   VERBENA_TRY(slot,
               fabric_.join({std::move(descriptors[0]), std::move(descriptors[1])},
                            {connection.pid, std::move(descriptors[2]), std::move(descriptors[3])}));
   connection.slot = slot;
-  return Answer{{.number = slot}};
+  return Response{{.number = slot}};
 }
 
-Result<Answer> Daemon::respond_in_session(ucma::Session& session, const Request& request,
-                                          Descriptors& descriptors) {
+Result<Response> Daemon::respond_in_session(ucma::Session& session, const Request& request,
+                                            Descriptors& descriptors) {
   const std::uint32_t channel = request.number;
   if (request.ask == Opcode::run_command)
-    return ucma::run_command(switchboard_, session, channel, request.data.view());
+    return ucma::run_command(connection_manager_, session, channel, request.data.view());
   if (request.ask != Opcode::open_channel || descriptors.size() != 1)
     return refuse(EPROTO, "the request is not one for a session");
   session.channels.try_emplace(
       channel, loop_, std::move(descriptors[0]),
-      [this, &session, channel] { ucma::close_channel(switchboard_, session, channel); });
-  return Answer{};
+      [this, &session, channel] { ucma::close_channel(connection_manager_, session, channel); });
+  return Response{};
 }
 
-Result<Answer> Daemon::respond_to_member(Connection& connection, const Request& request) {
+Result<Response> Daemon::respond_to_member(Connection& connection, const Request& request) {
   const Slot slot = *connection.slot;
   const std::string set{request.text.view()};
   switch (request.ask) {
@@ -91,26 +91,26 @@ Result<Answer> Daemon::respond_to_member(Connection& connection, const Request& 
       std::string lines;
       for (const faults::Rule& rule : connection.rules)
         lines += text("{} {}\n", rule.serial, rule.text);
-      return Answer{.attachment = {lines.begin(), lines.end()}};
+      return Response{.attachment = {lines.begin(), lines.end()}};
     }
     case Opcode::find_process:
       if (const MailboxAccess* found = fabric_.find(static_cast<Slot>(request.number)))
-        return Answer{{}, {found->file.get(), found->wakeup.get()}};
+        return Response{{}, {found->file.get(), found->wakeup.get()}};
       return refuse(ENOENT, "no process has slot {}", request.number);
     case Opcode::borrow_socket: {
       VERBENA_TRY(lease, wire_.lease({request.address, request.number}));
       VERBENA_TRY(socket, lease->socket_for(slot));
       connection.leases.insert(lease);
-      return Answer{{}, {socket}};
+      return Response{{}, {socket}};
     }
     case Opcode::enlist:
       VERBENA_CHECK(fabric_.enlist(slot, set, static_cast<control::Condition>(request.number)));
-      return Answer{};
+      return Response{};
     case Opcode::withdraw:
       fabric_.withdraw(slot, set);
-      return Answer{};
+      return Response{};
     case Opcode::list_members:
-      return Answer{{.members = fabric_.members(set)}};
+      return Response{{.members = fabric_.members(set)}};
     default:
       return refuse(EPROTO, "the request is not one that a member can make");
   }
@@ -118,10 +118,10 @@ Result<Answer> Daemon::respond_to_member(Connection& connection, const Request& 
 
 /// The asker hangs up at once, since a shell would trip over a descriptor of ours. So the daemon
 /// watches the process itself, to know how long the tree is needed.
-Result<Answer> Daemon::find_tree(const Connection& connection, const Request& request) {
+Result<Response> Daemon::find_tree(const Connection& connection, const Request& request) {
   VERBENA_TRY(ports, find_devices(connection, request));
   VERBENA_TRY(root, trees_.find(*ports));
-  trees_.show(fabric_.counters());
+  trees_.update_counters(fabric_.counters());
   const pid_t pid = connection.pid;
   if (os::Descriptor process{static_cast<int>(syscall(SYS_pidfd_open, pid, 0))}) {
     TreeReader& reader =
@@ -130,19 +130,19 @@ Result<Answer> Daemon::find_tree(const Connection& connection, const Request& re
             .first->second;
     if (request.number != 0) reader.reads_counters = true;
   }
-  return Answer{{.text = {root}}};
+  return Response{{.text = {root}}};
 }
 
-Result<Answer> Daemon::open_capture(Connection& connection, Descriptors& descriptors) {
+Result<Response> Daemon::open_capture(Connection& connection, Descriptors& descriptors) {
   if (descriptors.size() != 1 || connection.capture)
     return refuse(EPROTO, "a process has one capture");
   VERBENA_TRY(file, captures_.open(std::move(descriptors[0])));
   connection.capture = file;
   if (connection.session) connection.session->tap->record_in(file);
-  return Answer{{}, {file->inlet()}};
+  return Response{{}, {file->inlet()}};
 }
 
-Result<Answer> Daemon::add_faults(std::string_view written) {
+Result<Response> Daemon::add_faults(std::string_view written) {
   VERBENA_TRY(added, faults::parse_rules(written));
   for (faults::Rule& rule : added) rule.serial = next_serial_++;
   const auto add = [&](faults::Rules& rules) {
@@ -161,11 +161,11 @@ void Daemon::change_rules(const std::function<void(faults::Rules&)>& change) {
     change(connection.rules);
     if (connection.session) connection.session->tap->injector.adopt(connection.rules);
   }
-  inventory_.change_rules(change);
+  device_monitor_.change_rules(change);
   fabric_.request_reload();
 }
 
-Answer Daemon::survey() {
+Response Daemon::survey() {
   captures_.flush();
   return {{.number = static_cast<std::uint32_t>(getpid()),
            .members = fabric_.slots(),

@@ -12,9 +12,9 @@
 namespace verbena {
 namespace {
 
-/// Lets go of all that came from the program that started us. A pipe held open here would keep
-/// whoever reads that program's output waiting.
-Result<os::Descriptor> leave_starter() {
+/// Drops everything inherited from the program that started us. A pipe held open here would block
+/// whoever reads that program's output.
+Result<os::Descriptor> detach_from_parent() {
   int is_listening = 0;
   socklen_t size = sizeof is_listening;
   if (getsockopt(STDIN_FILENO, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size) != 0 ||
@@ -35,24 +35,24 @@ Result<os::Descriptor> leave_starter() {
   return listener;
 }
 
-Result<os::Descriptor> catch_ending_signals() {
-  sigset_t ending;
-  sigemptyset(&ending);
-  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&ending, signal);
-  sigprocmask(SIG_SETMASK, &ending, nullptr);
-  return os::adopt(signalfd(-1, &ending, SFD_CLOEXEC), "watch for signals");
+Result<os::Descriptor> open_signalfd() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&signals, signal);
+  sigprocmask(SIG_SETMASK, &signals, nullptr);
+  return os::adopt(signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals");
 }
 
 }  // namespace
 
 Result<> run_daemon() {
-  VERBENA_TRY(listener, leave_starter());
-  VERBENA_TRY(signals, catch_ending_signals());
+  VERBENA_TRY(listener, detach_from_parent());
+  VERBENA_TRY(signals, open_signalfd());
   VERBENA_TRY(epoll, os::make_epoll());
   VERBENA_TRY(wire_epoll, os::make_epoll());
-  VERBENA_TRY(interface_news, os::watch_interfaces());
+  VERBENA_TRY(netlink, os::watch_interfaces());
   Daemon{std::move(epoll), std::move(wire_epoll), std::move(listener), std::move(signals),
-         std::move(interface_news)}
+         std::move(netlink)}
       .run();
   os::ScratchFolder::remove_abandoned();
   return {};

@@ -4,7 +4,8 @@
 
 namespace verbena {
 
-/// Serves the listening socket on standard input until nobody has needed it for a moment.
+/// Serves the listening socket on standard input, and returns once it has had no client for a
+/// second.
 Result<> run_daemon();
 
 }  // namespace verbena

@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::uint8_t kHopLimit = 64;
 
-Binding from(const Port& port, const Gid& source) {
+DeviceBinding make_binding(const Port& port, const Gid& source) {
   return {&port, {.source = source, .source_lid = port.lid, .hop_limit = kHopLimit}};
 }
 
@@ -23,16 +23,16 @@ bool is_this_machine(Ports ports, const Gid& address) {
   return address.is_loopback() || std::ranges::count(ports[0].machine_addresses, address) > 0;
 }
 
-/// Within the machine, and to a group, any device will do if the one that routing names is missing.
+/// For a local or multicast destination, any device will do if the routed source address has none.
 Result<Gid> choose_source(Ports ports, const Gid& destination) {
   const auto has_device = [&](const Gid& address) {
     return find_device(ports, address).has_value();
   };
-  const bool is_near = is_this_machine(ports, destination);
-  if (is_near && has_device(destination)) return destination;
+  const bool is_local = is_this_machine(ports, destination);
+  if (is_local && has_device(destination)) return destination;
   // A link-local address is on whichever interface the device is.
   auto routed = os::find_route({}, destination, ports[0].gids[0].interface_index);
-  if ((is_near || destination.is_multicast()) && !(routed && has_device(*routed))) {
+  if ((is_local || destination.is_multicast()) && !(routed && has_device(*routed))) {
     return default_gid(ports[0], destination);
   }
   return routed;
@@ -41,19 +41,19 @@ Result<Gid> choose_source(Ports ports, const Gid& destination) {
 }  // namespace
 
 bool is_wildcard(Ports ports, const cm::Endpoint& endpoint) {
-  const auto has_it = [&](const Port& port) {
+  const auto has_address = [&](const Port& port) {
     return port.kind == LinkKind::ib || port.find_gid(endpoint.address) != nullptr;
   };
   return endpoint.is_any() ||
-         (endpoint.address.is_loopback() && std::ranges::none_of(ports, has_it));
+         (endpoint.address.is_loopback() && std::ranges::none_of(ports, has_address));
 }
 
-Result<Binding> find_device(Ports ports, const Gid& address) {
+Result<DeviceBinding> find_device(Ports ports, const Gid& address) {
   for (const Port& port : ports) {
     if (port.find_gid(address) == nullptr) continue;
     if (port.imposed.is_unplugged)
       return refuse(ENODEV, "{} is unplugged; run verbena fault plug", port.name);
-    return from(port, address);
+    return make_binding(port, address);
   }
   if (!is_this_machine(ports, address)) {
     return refuse(EADDRNOTAVAIL,
@@ -61,14 +61,14 @@ Result<Binding> find_device(Ports ports, const Gid& address) {
                   to_string(address));
   }
   if (address.is_loopback() || ports[0].kind == LinkKind::ib)
-    return from(ports[0], default_gid(ports[0], address));
+    return make_binding(ports[0], default_gid(ports[0], address));
   return refuse(ENODEV, "no device has the address {}; attach one to its interface with --netdev",
                 to_string(address));
 }
 
 Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& destination) {
-  const bool is_far = !is_this_machine(ports, destination) && !destination.is_multicast();
-  if (is_far && ports[0].netdev.empty()) {
+  const bool is_remote = !is_this_machine(ports, destination) && !destination.is_multicast();
+  if (is_remote && ports[0].netdev.empty()) {
     return refuse(ENETUNREACH,
                   "{} is not an address of this machine; to reach others, attach the device to an "
                   "interface with --netdev",
@@ -78,7 +78,7 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
   VERBENA_TRY(device, find_device(ports, address));
   AddressVector& path = device.path;
   path.destination = destination;
-  if (is_far) {
+  if (is_remote) {
     if (device.port->netdev.empty())
       return refuse(ENETUNREACH, "{} is on no interface; bind to another address",
                     device.port->name);
@@ -94,18 +94,18 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
   return Resolution{address, device};
 }
 
-std::optional<Binding> find_receiver(Ports ports, const cm::Route& arrival) {
+std::optional<DeviceBinding> find_receiver(Ports ports, const cm::Route& arrival) {
   const auto port = std::ranges::find_if(ports, [&](const Port& each) {
     return !each.imposed.is_unplugged && each.is_addressed_by(arrival.av) &&
            (!arrival.is_wire || !each.netdev.empty());
   });
   if (port == ports.end()) return std::nullopt;
-  Binding device{&*port, arrival.reversed().av};
+  DeviceBinding device{&*port, arrival.reversed().av};
   device.path.hop_limit = port->kind == LinkKind::ib ? 0 : kHopLimit;
   return device;
 }
 
-Result<AddressVector> path_to_group(const Binding& device, const Gid& address) {
+Result<AddressVector> path_to_group(const DeviceBinding& device, const Gid& address) {
   if (!address.is_multicast()) {
     return refuse(EINVAL, "{} is not a multicast address; use one such as 239.1.1.1",
                   to_string(address));

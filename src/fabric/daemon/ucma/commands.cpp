@@ -1,16 +1,16 @@
 #include "fabric/daemon/ucma/commands.hpp"
 
+#include "fabric/daemon/ucma/abi.hpp"
 #include "fabric/daemon/ucma/addressing.hpp"
 #include "fabric/daemon/ucma/events.hpp"
 #include "fabric/daemon/ucma/options.hpp"
-#include "fabric/daemon/ucma/structures.hpp"
 #include "os/unix_socket.hpp"
 
 namespace verbena::ucma {
 namespace {
 
 using cm::Transport;
-using State = Identifier::State;
+using State = CmId::State;
 
 constexpr std::uint32_t kMaxBacklog = 1024;
 
@@ -24,12 +24,9 @@ struct WriteEvent {
 /// One command, on one channel.
 class Command {
  public:
-  Command(Switchboard& switchboard, Session& session, Channel& channel, Bytes body, Answer& answer)
-      : switchboard_{switchboard},
-        session_{session},
-        channel_{channel},
-        body_{body},
-        answer_{answer} {}
+  Command(ConnectionManager& manager, Session& session, Channel& channel, Bytes body,
+          Response& response)
+      : manager_{manager}, session_{session}, channel_{channel}, body_{body}, response_{response} {}
 
   Result<> run(std::uint32_t code) {
     switch (code) {
@@ -42,39 +39,39 @@ class Command {
       case RDMA_USER_CM_CMD_LEAVE_MCAST:
         return leave(body<rdma_ucm_destroy_id>());
       case RDMA_USER_CM_CMD_DESTROY_ID:
-        return on_id(&Command::destroy);
+        return dispatch(&Command::destroy);
       case RDMA_USER_CM_CMD_BIND_IP:
-        return on_id(&Command::bind);
+        return dispatch(&Command::bind);
       case RDMA_USER_CM_CMD_RESOLVE_IP:
-        return on_id(&Command::resolve_address);
+        return dispatch(&Command::resolve_address);
       case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
-        return on_id(&Command::resolve_route);
+        return dispatch(&Command::resolve_route);
       case RDMA_USER_CM_CMD_QUERY_ROUTE:
-        return on_id(&Command::query_route);
+        return dispatch(&Command::query_route);
       case RDMA_USER_CM_CMD_INIT_QP_ATTR:
-        return on_id(&Command::query_qp_attributes);
+        return dispatch(&Command::query_qp_attributes);
       case RDMA_USER_CM_CMD_SET_OPTION:
-        return find(body<rdma_ucm_set_option>().id, channel_).and_then([this](Identifier* id) {
+        return find(body<rdma_ucm_set_option>().id, channel_).and_then([this](CmId* id) {
           return set_option(*id, body<rdma_ucm_set_option>());
         });
       case RDMA_USER_CM_CMD_LISTEN:
-        return on_id(&Command::listen);
+        return dispatch(&Command::listen);
       case RDMA_USER_CM_CMD_CONNECT:
-        return on_id(&Command::connect);
+        return dispatch(&Command::connect);
       case RDMA_USER_CM_CMD_ACCEPT:
-        return on_id(&Command::accept);
+        return dispatch(&Command::accept);
       case RDMA_USER_CM_CMD_REJECT:
-        return on_id(&Command::reject);
+        return dispatch(&Command::reject);
       case RDMA_USER_CM_CMD_NOTIFY:
-        return on_id(&Command::notify);
+        return dispatch(&Command::notify);
       case RDMA_USER_CM_CMD_DISCONNECT:
-        return on_id(&Command::disconnect);
+        return dispatch(&Command::disconnect);
       case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
-        return on_id(&Command::join);
+        return dispatch(&Command::join);
       case kWriteEventCommand:
-        return on_id(&Command::write_event);
-      // librdmacm tries this once, to learn whether addresses may be AF_IB. Its error needs no
-      // word.
+        return dispatch(&Command::write_event);
+      // librdmacm tries this once, to learn whether addresses may be AF_IB, so the error is not
+      // explained.
       case RDMA_USER_CM_CMD_BIND:
         return refuse(EAFNOSUPPORT, "");
       default:
@@ -91,42 +88,41 @@ class Command {
     return value;
   }
 
-  template <class Response>
-  Result<> respond(const Response& response) {
-    answer_.reply.data = bytes_of(response);
+  template <class Payload>
+  Result<> respond(const Payload& response) {
+    response_.reply.data = bytes_of(response);
     return {};
   }
 
-  Result<Identifier*> find(std::uint32_t handle, const Channel& channel) {
-    const auto found = session_.identifiers.find(handle);
-    if (found != session_.identifiers.end() && found->second.channel == &channel)
-      return &found->second;
+  Result<CmId*> find(std::uint32_t handle, const Channel& channel) {
+    const auto found = session_.ids.find(handle);
+    if (found != session_.ids.end() && found->second.channel == &channel) return &found->second;
     return refuse(ENOENT, "the channel has no id {}; do not use one after destroying it", handle);
   }
 
   template <class Body>
-  Result<> on_id(Result<> (Command::*handler)(Identifier&, const Body&)) {
-    const auto wanted = body<Body>();
-    VERBENA_TRY(id, find(wanted.id, channel_));
-    return (this->*handler)(*id, wanted);
+  Result<> dispatch(Result<> (Command::*handler)(CmId&, const Body&)) {
+    const auto cmd = body<Body>();
+    VERBENA_TRY(id, find(cmd.id, channel_));
+    return (this->*handler)(*id, cmd);
   }
 
   // Ids and events
 
-  Result<> create(const rdma_ucm_create_id& wanted) {
-    VERBENA_TRY(transport, transport_for(wanted));
+  Result<> create(const rdma_ucm_create_id& cmd) {
+    VERBENA_TRY(transport, transport_for(cmd));
     if (session_.ports[0].is_iwarp() && transport != Transport::rc) {
       return refuse(
           EOPNOTSUPP,
           "iWARP has only reliable connections; use RDMA_PS_TCP, or leave out --link iwarp");
     }
-    VERBENA_TRY(id, create_identifier(session_, channel_, wanted.uid, wanted.ps, transport));
+    VERBENA_TRY(id, create_id(session_, channel_, cmd.uid, cmd.ps, transport));
     return respond(rdma_ucm_create_id_resp{id->handle});
   }
 
-  Result<> destroy(Identifier& id, const rdma_ucm_destroy_id& /*wanted*/) {
+  Result<> destroy(CmId& id, const rdma_ucm_destroy_id& /*cmd*/) {
     const rdma_ucm_destroy_id_resp response{id.events_reported};
-    switchboard_.destroy(id);
+    manager_.destroy(id);
     return respond(response);
   }
 
@@ -135,46 +131,46 @@ class Command {
     if (!event) return refuse(EAGAIN, "");
     ++(event->membership != nullptr ? event->membership->events_reported
                                     : event->owner->events_reported);
-    if (event->newcomer != nullptr) ++event->owner->backlog_left;
-    answer_.reply.text = {event->explanation};
+    if (event->new_id != nullptr) ++event->owner->backlog_left;
+    response_.reply.text = {event->explanation};
     if (event->owner->is_iwarp())
-      switchboard_.calls.brief(*event->owner, static_cast<EventType>(event->response.event),
-                               answer_);
+      manager_.iwarp.add_stream_event(*event->owner, static_cast<EventType>(event->response.event),
+                                      response_);
     return respond(event->response);
   }
 
-  Result<> write_event(Identifier& id, const WriteEvent& wanted) {
+  Result<> write_event(CmId& id, const WriteEvent& cmd) {
     PendingEvent event =
-        event_for(id, static_cast<EventType>(wanted.event), static_cast<int>(wanted.status));
-    std::memcpy(&event.response.param, &wanted.argument, sizeof wanted.argument);
+        event_for(id, static_cast<EventType>(cmd.event), static_cast<int>(cmd.status));
+    std::memcpy(&event.response.param, &cmd.argument, sizeof cmd.argument);
     channel_.push(std::move(event));
     return {};
   }
 
-  Result<> migrate(const rdma_ucm_migrate_id& wanted) {
-    const auto old = session_.channels.find(wanted.fd);
+  Result<> migrate(const rdma_ucm_migrate_id& cmd) {
+    const auto old = session_.channels.find(cmd.fd);
     if (old == session_.channels.end()) return refuse(EINVAL, "the id's old channel is closed");
-    VERBENA_TRY(id, find(wanted.id, old->second));
+    VERBENA_TRY(id, find(cmd.id, old->second));
     id->channel = &channel_;
     for (PendingEvent& event :
          old->second.extract([&](const PendingEvent& each) { return each.owner == id; })) {
-      if (event.newcomer != nullptr) event.newcomer->channel = &channel_;
+      if (event.new_id != nullptr) event.new_id->channel = &channel_;
       channel_.push(std::move(event));
     }
-    answer_.reply.is_old_channel_dry = old->second.has_run_dry();
+    response_.reply.is_old_channel_dry = old->second.clear_signal_if_empty();
     return respond(rdma_ucm_migrate_resp{id->events_reported});
   }
 
   // Addresses
 
-  Result<> bind_to(Identifier& id, const cm::Endpoint& source) {
+  Result<> bind_to(CmId& id, const cm::Endpoint& source) {
     VERBENA_CHECK(expect_state(id, State::idle, "it is bound already"));
     VERBENA_TRY(device, is_wildcard(session_.ports, source)
-                            ? Binding{}
+                            ? DeviceBinding{}
                             : find_device(session_.ports, source.address));
     id.source = source;
     id.device = device;
-    if (auto claimed = switchboard_.ports.claim(id); !claimed) {
+    if (auto claimed = manager_.ports.claim(id); !claimed) {
       id.device = {};
       return claimed;
     }
@@ -182,21 +178,21 @@ class Command {
     return {};
   }
 
-  Result<> bind(Identifier& id, const rdma_ucm_bind_ip& wanted) {
-    VERBENA_TRY(source, read_address(&wanted.addr));
+  Result<> bind(CmId& id, const rdma_ucm_bind_ip& cmd) {
+    VERBENA_TRY(source, read_address(&cmd.addr));
     Result<> bound = bind_to(id, source);
     // Libraries bind to each address in turn, with no port, to learn which of them have a device.
     if (!bound && bound.error().code == ENODEV && source.port == 0) bound.error().reason.clear();
     return bound;
   }
 
-  Result<> resolve_address(Identifier& id, const rdma_ucm_resolve_ip& wanted) {
-    VERBENA_TRY(destination, read_address(&wanted.dst_addr));
+  Result<> resolve_address(CmId& id, const rdma_ucm_resolve_ip& cmd) {
+    VERBENA_TRY(destination, read_address(&cmd.dst_addr));
     const bool is_ipv4 = destination.address.is_ipv4();
     if (id.state == State::idle) {
       const cm::Endpoint any{is_ipv4 ? Gid::from_ipv4(0) : Gid{}};
       VERBENA_TRY(source,
-                  wanted.src_addr.sin6_family == AF_UNSPEC ? any : read_address(&wanted.src_addr));
+                  cmd.src_addr.sin6_family == AF_UNSPEC ? any : read_address(&cmd.src_addr));
       VERBENA_CHECK(bind_to(id, source));
     }
     VERBENA_CHECK(expect_state(id, State::bound, "its address is resolved already"));
@@ -222,7 +218,7 @@ class Command {
     return {};
   }
 
-  Result<> resolve_route(Identifier& id, const rdma_ucm_resolve_route& /*wanted*/) {
+  Result<> resolve_route(CmId& id, const rdma_ucm_resolve_route& /*cmd*/) {
     VERBENA_CHECK(
         expect_state(id, State::resolved, "resolve its address first, and its route once"));
     id.device.path.traffic_class = id.traffic_class.value_or(0);
@@ -231,49 +227,49 @@ class Command {
     return {};
   }
 
-  Result<> query_route(Identifier& id, const rdma_ucm_query& /*wanted*/) {
+  Result<> query_route(CmId& id, const rdma_ucm_query& /*cmd*/) {
     return respond(describe_route(id));
   }
 
-  Result<> query_qp_attributes(Identifier& id, const rdma_ucm_init_qp_attr& wanted) {
-    VERBENA_TRY(attributes, qp_attributes(id, wanted.qp_state));
+  Result<> query_qp_attributes(CmId& id, const rdma_ucm_init_qp_attr& cmd) {
+    VERBENA_TRY(attributes, qp_attributes(id, cmd.qp_state));
     return respond(attributes);
   }
 
   // Connections
 
-  Result<> listen(Identifier& id, const rdma_ucm_listen& wanted) {
+  Result<> listen(CmId& id, const rdma_ucm_listen& cmd) {
     if (id.state == State::idle) VERBENA_CHECK(bind_to(id, {Gid::from_ipv4(0)}));
     VERBENA_CHECK(expect_state(id, State::bound, "a listener can only be bound"));
-    VERBENA_CHECK(switchboard_.ports.check_can_listen(id));
-    VERBENA_CHECK(id.is_iwarp() ? switchboard_.calls.listen(id) : switchboard_.open_wire(id));
-    id.backlog_left = wanted.backlog == 0 ? kMaxBacklog : std::min(wanted.backlog, kMaxBacklog);
+    VERBENA_CHECK(manager_.ports.check_can_listen(id));
+    VERBENA_CHECK(id.is_iwarp() ? manager_.iwarp.listen(id) : manager_.open_udp_ports(id));
+    id.backlog_left = cmd.backlog == 0 ? kMaxBacklog : std::min(cmd.backlog, kMaxBacklog);
     id.state = State::listening;
     return {};
   }
 
-  /// Takes a program's terms as the id's own.
-  static Result<> set_terms(Identifier& id, const rdma_ucm_conn_param& parameters,
-                            std::size_t room) {
+  /// Stores the program's connection parameters in the id.
+  static Result<> set_local_params(CmId& id, const rdma_ucm_conn_param& parameters,
+                                   std::size_t max_private_data) {
     if (parameters.valid == 0)
       return refuse(EINVAL, "there are no connection parameters; pass some");
-    VERBENA_TRY(params, read_terms(parameters, room));
-    params.receive_psn = id.ours.receive_psn;
+    VERBENA_TRY(params, read_conn_param(parameters, max_private_data));
+    params.receive_psn = id.local_params.receive_psn;
     params.guid = id.device.port->guid;
-    id.ours = std::move(params);
+    id.local_params = std::move(params);
     return {};
   }
 
-  Result<> connect(Identifier& id, const rdma_ucm_connect& wanted) {
+  Result<> connect(CmId& id, const rdma_ucm_connect& cmd) {
     VERBENA_CHECK(
         expect_state(id, State::routed, "resolve its address and route first, and connect once"));
-    id.asked_at = os::now();
+    id.connect_started_at = os::now();
     if (id.is_iwarp()) {
-      VERBENA_CHECK(set_terms(id, wanted.conn_param, UINT8_MAX));
-      return switchboard_.calls.connect(id);
+      VERBENA_CHECK(set_local_params(id, cmd.conn_param, UINT8_MAX));
+      return manager_.iwarp.connect(id);
     }
-    VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::max_request_private_data(id.transport)));
-    VERBENA_CHECK(switchboard_.open_wire(id));
+    VERBENA_CHECK(set_local_params(id, cmd.conn_param, cm::max_request_private_data(id.transport)));
+    VERBENA_CHECK(manager_.open_udp_ports(id));
     id.request = {.port_space = id.port_space,
                   .source = id.source,
                   .destination = id.destination,
@@ -281,60 +277,59 @@ class Command {
                   .path = id.device.path,
                   .mtu = static_cast<std::uint8_t>(id.device.port->mtu),
                   .ack_timeout = id.ack_timeout.value_or(kDefaultAckTimeout),
-                  .retry_count = std::min(wanted.conn_param.retry_count, cm::kMaxRetryCount),
-                  .params = id.ours};
-    switchboard_.connect(id);
+                  .retry_count = std::min(cmd.conn_param.retry_count, cm::kMaxRetryCount),
+                  .params = id.local_params};
+    manager_.connect(id);
     return {};
   }
 
   /// The active side also accepts, with no parameters, to say that its queue pair is ready.
-  Result<> accept(Identifier& id, const rdma_ucm_accept& wanted) {
+  Result<> accept(CmId& id, const rdma_ucm_accept& cmd) {
     if (id.is_iwarp() && id.is_passive) {
-      VERBENA_CHECK(set_terms(id, wanted.conn_param, UINT8_MAX));
-      return switchboard_.calls.accept(id, wanted.uid, answer_);
+      VERBENA_CHECK(set_local_params(id, cmd.conn_param, UINT8_MAX));
+      return manager_.iwarp.accept(id, cmd.uid, response_);
     }
     if (!id.is_passive)
-      return switchboard_.act(
+      return manager_.with_connection(
           id, [](cm::Connection& connection, Instant) { return connection.send_rtu(); });
-    VERBENA_CHECK(set_terms(id, wanted.conn_param, cm::max_reply_private_data(id.transport)));
-    VERBENA_CHECK(switchboard_.act(id, [&](cm::Connection& connection, Instant now) {
-      return connection.accept(now, cm::make_reply(id.transport, id.ours));
+    VERBENA_CHECK(set_local_params(id, cmd.conn_param, cm::max_reply_private_data(id.transport)));
+    VERBENA_CHECK(manager_.with_connection(id, [&](cm::Connection& connection, Instant now) {
+      return connection.accept(now, cm::make_reply(id.transport, id.local_params));
     }));
-    id.uid = wanted.uid;
+    id.uid = cmd.uid;
     return {};
   }
 
-  Result<> reject(Identifier& id, const rdma_ucm_reject& wanted) {
-    if (id.is_iwarp())
-      return switchboard_.calls.reject(id, {wanted.private_data, wanted.private_data_len});
+  Result<> reject(CmId& id, const rdma_ucm_reject& cmd) {
+    if (id.is_iwarp()) return manager_.iwarp.reject(id, {cmd.private_data, cmd.private_data_len});
     const std::uint16_t reason =
-        wanted.reason == 0 ? std::uint16_t{wire::rej::kConsumerReject} : wanted.reason;
-    const std::size_t room = cm::max_reject_private_data(id.transport);
+        cmd.reason == 0 ? std::uint16_t{wire::rej::kConsumerReject} : cmd.reason;
+    const std::size_t max_private_data = cm::max_reject_private_data(id.transport);
     if ((reason != wire::rej::kConsumerReject && reason != wire::rej::kVendorOptionNotSupported) ||
-        wanted.private_data_len > room) {
+        cmd.private_data_len > max_private_data) {
       return refuse(EINVAL, "a rejection has reason 28 or 35, and up to {} bytes of private data",
-                    room);
+                    max_private_data);
     }
-    return switchboard_.act(id, [&](cm::Connection& connection, Instant now) {
-      return connection.reject(now, reason, {wanted.private_data, wanted.private_data_len});
+    return manager_.with_connection(id, [&](cm::Connection& connection, Instant now) {
+      return connection.reject(now, reason, {cmd.private_data, cmd.private_data_len});
     });
   }
 
-  Result<> notify(Identifier& id, const rdma_ucm_notify& wanted) {
-    if (wanted.event != IBV_EVENT_COMM_EST)
+  Result<> notify(CmId& id, const rdma_ucm_notify& cmd) {
+    if (cmd.event != IBV_EVENT_COMM_EST)
       return refuse(EINVAL, "the only event to tell of is IBV_EVENT_COMM_EST");
     bool was_established = false;
-    auto notified = switchboard_.act(id, [&](cm::Connection& connection, Instant) {
+    auto notified = manager_.with_connection(id, [&](cm::Connection& connection, Instant) {
       was_established = connection.state() == cm::Connection::State::established;
       return connection.notify();
     });
     return was_established ? refuse(EISCONN, "") : notified;
   }
 
-  /// Programs disconnect on every way out, so it is no error if there is nothing left to end.
-  Result<> disconnect(Identifier& id, const rdma_ucm_disconnect& /*wanted*/) {
-    if (id.is_iwarp()) return switchboard_.calls.disconnect(id);
-    return switchboard_.act(id, [](cm::Connection& connection, Instant now) {
+  /// Programs disconnect on every exit path, so it is no error if the connection has already ended.
+  Result<> disconnect(CmId& id, const rdma_ucm_disconnect& /*cmd*/) {
+    if (id.is_iwarp()) return manager_.iwarp.disconnect(id);
+    return manager_.with_connection(id, [](cm::Connection& connection, Instant now) {
       connection.disconnect(now);
       return true;
     });
@@ -342,77 +337,77 @@ class Command {
 
   // Multicast. Joining only names the group: librdmacm then attaches the queue pair to it.
 
-  Result<> join(Identifier& id, const rdma_ucm_join_ip_mcast& wanted) {
+  Result<> join(CmId& id, const rdma_ucm_join_ip_mcast& cmd) {
     if (id.transport != Transport::ud || id.device.port == nullptr) {
       return refuse(
           EINVAL,
           "only a UD id with a device can join; use RDMA_PS_UDP, and bind or resolve it first");
     }
-    VERBENA_TRY(group, read_address(&wanted.addr));
+    VERBENA_TRY(group, read_address(&cmd.addr));
     VERBENA_TRY(path, path_to_group(id.device, group.address));
-    const auto handle = session_.numbers.take();
+    const auto handle = session_.handles.allocate();
     if (!handle) return refuse(ENOMEM, "the process has too many ids and groups; leave some");
 
     PendingEvent event = event_for(id, EventType::multicast_join);
-    event.response.uid = wanted.uid;
+    event.response.uid = cmd.uid;
     event.response.id = *handle;
     event.response.param.ud =
-        show_datagram_terms({.qpn = kMulticastQpn, .qkey = kUdpQkey}, *id.device.port, path);
+        to_ud_param({.qpn = kMulticastQpn, .qkey = kUdpQkey}, *id.device.port, path);
     event.membership = &(session_.memberships[*handle] = {&id});
     channel_.push(std::move(event));
     return respond(rdma_ucm_create_id_resp{*handle});
   }
 
-  Result<> leave(const rdma_ucm_destroy_id& wanted) {
-    const auto found = session_.memberships.find(wanted.id);
+  Result<> leave(const rdma_ucm_destroy_id& cmd) {
+    const auto found = session_.memberships.find(cmd.id);
     if (found == session_.memberships.end() || found->second.owner->channel != &channel_) {
       return refuse(ENOENT, "the id is not in that group");
     }
     const rdma_ucm_destroy_id_resp response{found->second.events_reported};
     channel_.extract([&](const PendingEvent& event) { return event.membership == &found->second; });
     session_.memberships.erase(found);
-    session_.numbers.give_back(wanted.id);
+    session_.handles.release(cmd.id);
     return respond(response);
   }
 
-  Switchboard& switchboard_;
+  ConnectionManager& manager_;
   Session& session_;
   Channel& channel_;
   Bytes body_;
-  Answer& answer_;
+  Response& response_;
 };
 
 }  // namespace
 
-Answer run_command(Switchboard& switchboard, Session& session, std::uint32_t channel,
-                   Bytes command) {
+Response run_command(ConnectionManager& manager, Session& session, std::uint32_t channel,
+                     Bytes command) {
   const auto found = session.channels.find(channel);
   rdma_ucm_cmd_hdr header{};
   if (found == session.channels.end() || command.size() < sizeof header) {
     return {control::refusal({EINVAL, "it is not a command for an open channel"})};
   }
   std::memcpy(&header, command.data(), sizeof header);
-  Answer answer;
+  Response response;
   const Result<> result =
-      Command{switchboard, session, found->second, command.subspan(sizeof header), answer}.run(
+      Command{manager, session, found->second, command.subspan(sizeof header), response}.run(
           header.cmd);
-  if (!result) answer.reply = control::refusal(result.error());
-  switchboard.settle();
-  answer.reply.messages_lost = std::exchange(session.tap->messages_lost, 0);
-  answer.reply.is_channel_dry = found->second.has_run_dry();
-  return answer;
+  if (!result) response.reply = control::refusal(result.error());
+  manager.process_pending();
+  response.reply.messages_lost = std::exchange(session.tap->messages_lost, 0);
+  response.reply.is_channel_dry = found->second.clear_signal_if_empty();
+  return response;
 }
 
-void close_channel(Switchboard& switchboard, Session& session, std::uint32_t channel) {
+void close_channel(ConnectionManager& manager, Session& session, std::uint32_t channel) {
   const Channel* const closing = &session.channels.at(channel);
   std::vector<std::uint32_t> handles;
-  for (const auto& [handle, id] : session.identifiers) {
+  for (const auto& [handle, id] : session.ids) {
     if (id.channel == closing) handles.push_back(handle);
   }
   for (const std::uint32_t handle : handles) {
-    // A listener takes its unseen requests with it.
-    if (const auto id = session.identifiers.find(handle); id != session.identifiers.end())
-      switchboard.destroy(id->second);
+    // Destroying a listener also destroys the ids of its unreported requests.
+    if (const auto id = session.ids.find(handle); id != session.ids.end())
+      manager.destroy(id->second);
   }
   session.channels.erase(channel);
 }

@@ -1,13 +1,13 @@
 #include "fabric/daemon/ucma/events.hpp"
 
-#include "fabric/daemon/ucma/structures.hpp"
+#include "fabric/daemon/ucma/abi.hpp"
 
 namespace verbena::ucma {
 namespace {
 
 using cm::Transport;
 
-std::string explain_rejection(const Identifier& id, int reason) {
+std::string explain_rejection(const CmId& id, int reason) {
   const std::string peer = to_string(id.destination);
   switch (reason) {
     case wire::rej::kInvalidServiceId:
@@ -24,7 +24,7 @@ std::string explain_rejection(const Identifier& id, int reason) {
   }
 }
 
-std::string explain_silence(const Identifier& id) {
+std::string explain_timeout(const CmId& id) {
   if (!id.device.port->is_up) return text("the port of {} is down", id.device.port->name);
   if (const std::string& rule = id.session.tap->last_loss; !rule.empty())
     return text("messages are being lost to the fault rule \"{}\"", rule);
@@ -32,17 +32,17 @@ std::string explain_silence(const Identifier& id) {
          "port 4791";
 }
 
-/// Puts the peer's terms in the member of the event's union that the id's transport reads.
-void add_terms(PendingEvent& event, const Identifier& id, const cm::ConnectionParams& params,
-               std::uint8_t retry_count = 0) {
+/// Puts the peer's parameters in the member of the event's union that the id's transport reads.
+void add_params(PendingEvent& event, const CmId& id, const cm::ConnectionParams& params,
+                std::uint8_t retry_count = 0) {
   if (id.transport == Transport::ud) {
-    event.response.param.ud = show_datagram_terms(params, *id.device.port, id.device.path);
+    event.response.param.ud = to_ud_param(params, *id.device.port, id.device.path);
   } else {
-    event.response.param.conn = show_terms(params, retry_count);
+    event.response.param.conn = to_conn_param(params, retry_count);
   }
 }
 
-PendingEvent rejection_event(Identifier& id, const wire::Mad& mad) {
+PendingEvent rejection_event(CmId& id, const wire::Mad& mad) {
   const bool is_sidr = id.transport == Transport::ud;
   const int status = mad.get<int>(is_sidr ? wire::sidr_rep::kStatus : wire::rej::kReason);
   const int sidr_reason = status == wire::sidr_rep::kUnsupported ? wire::rej::kInvalidServiceId
@@ -54,28 +54,28 @@ PendingEvent rejection_event(Identifier& id, const wire::Mad& mad) {
                      status, explain_rejection(id, reason)));
   const Bytes data = mad.get(is_sidr ? wire::sidr_rep::kPrivateData : wire::rej::kPrivateData);
   const cm::ConnectionParams params{.private_data = {data.begin(), data.end()}};
-  add_terms(event, id, params);
+  add_params(event, id, params);
   return event;
 }
 
-/// What one end can answer is what the other may ask.
-void adopt_depths(Identifier& id) {
-  id.ours.responder_resources = id.theirs->initiator_depth;
-  id.ours.initiator_depth = id.theirs->responder_resources;
+/// Each end's responder resources are the other end's initiator depth.
+void copy_remote_read_limits(CmId& id) {
+  id.local_params.responder_resources = id.remote_params->initiator_depth;
+  id.local_params.initiator_depth = id.remote_params->responder_resources;
 }
 
-PendingEvent reply_event(Identifier& id, const wire::Mad& mad) {
-  id.theirs = cm::read_reply(id.transport, mad);
+PendingEvent reply_event(CmId& id, const wire::Mad& mad) {
+  id.remote_params = cm::read_reply(id.transport, mad);
   PendingEvent event = event_for(
       id, id.transport == Transport::ud ? EventType::established : EventType::connect_response);
-  if (id.transport != Transport::ud) adopt_depths(id);
-  add_terms(event, id, *id.theirs);
+  if (id.transport != Transport::ud) copy_remote_read_limits(id);
+  add_params(event, id, *id.remote_params);
   return event;
 }
 
 }  // namespace
 
-PendingEvent event_for(Identifier& id, EventType type, int status, std::string explanation) {
+PendingEvent event_for(CmId& id, EventType type, int status, std::string explanation) {
   return {.response = {.uid = id.uid,
                        .id = id.handle,
                        .event = static_cast<std::uint32_t>(type),
@@ -84,19 +84,19 @@ PendingEvent event_for(Identifier& id, EventType type, int status, std::string e
           .explanation = std::move(explanation)};
 }
 
-void announce(Identifier& listener, Identifier& newcomer) {
-  newcomer.state = Identifier::State::connecting;
-  newcomer.is_passive = true;
-  adopt_depths(newcomer);
+void report_connect_request(CmId& listener, CmId& new_id) {
+  new_id.state = CmId::State::connecting;
+  new_id.is_passive = true;
+  copy_remote_read_limits(new_id);
   PendingEvent event = event_for(listener, EventType::connect_request);
-  event.response.id = newcomer.handle;
-  event.newcomer = &newcomer;
-  add_terms(event, newcomer, *newcomer.theirs, newcomer.request.retry_count);
+  event.response.id = new_id.handle;
+  event.new_id = &new_id;
+  add_params(event, new_id, *new_id.remote_params, new_id.request.retry_count);
   --listener.backlog_left;
   listener.channel->push(std::move(event));
 }
 
-PendingEvent translate(Identifier& id, const cm::Event& event) {
+PendingEvent to_ucma_event(CmId& id, const cm::Event& event) {
   switch (event.kind) {
     case cm::Event::Kind::rep_received:
       return reply_event(id, event.cause->mad);
@@ -111,7 +111,7 @@ PendingEvent translate(Identifier& id, const cm::Event& event) {
     default:
       return event_for(id, EventType::unreachable, -ETIMEDOUT,
                        text("RDMA_CM_EVENT_UNREACHABLE: {} does not answer; {}",
-                            to_string(id.destination), explain_silence(id)));
+                            to_string(id.destination), explain_timeout(id)));
   }
 }
 

@@ -1,18 +1,18 @@
 #pragma once
 
-#include "fabric/daemon/ucma/identifier.hpp"
+#include "fabric/daemon/ucma/cm_id.hpp"
 
-/// What a program is told of its ids, and the explanations that go with it.
+/// Builds the rdma_cm events that a program receives, and their explanations.
 namespace verbena::ucma {
 
-/// Tells a listener of the id that a request has brought, which has the peer's terms.
-void announce(Identifier& listener, Identifier& newcomer);
+/// Queues a connect request event on the listener. `new_id` must already have the peer's
+/// parameters.
+void report_connect_request(CmId& listener, CmId& new_id);
 
-/// An event about an id. `status` is a negative errno, or a reason of the protocol's.
-PendingEvent event_for(Identifier& id, EventType type, int status = 0,
-                       std::string explanation = {});
+/// An event about an id. `status` is a negative errno, or a REJ reason or SIDR status.
+PendingEvent event_for(CmId& id, EventType type, int status = 0, std::string explanation = {});
 
-/// What has happened to the id's connection. The id takes on the terms that a reply brings.
-PendingEvent translate(Identifier& id, const cm::Event& event);
+/// Converts a CM event to an rdma_cm event. It stores the parameters of a REP in the id.
+PendingEvent to_ucma_event(CmId& id, const cm::Event& event);
 
 }  // namespace verbena::ucma

@@ -4,19 +4,18 @@ namespace verbena::ucma {
 namespace {
 
 using cm::Transport;
-using State = Identifier::State;
+using State = CmId::State;
 
 constexpr std::uint8_t kMaxAckTimeout = 31;
 
 }  // namespace
 
-Result<Transport> transport_for(const rdma_ucm_create_id& wanted) {
-  if (wanted.ps == RDMA_PS_TCP) return Transport::rc;
-  if (wanted.ps == RDMA_PS_UDP || wanted.ps == RDMA_PS_IPOIB) return Transport::ud;
-  if (wanted.ps != RDMA_PS_IB)
-    return refuse(EINVAL, "there is no port space {:#x}; use RDMA_PS_TCP or RDMA_PS_UDP",
-                  wanted.ps);
-  switch (wanted.qp_type) {
+Result<Transport> transport_for(const rdma_ucm_create_id& cmd) {
+  if (cmd.ps == RDMA_PS_TCP) return Transport::rc;
+  if (cmd.ps == RDMA_PS_UDP || cmd.ps == RDMA_PS_IPOIB) return Transport::ud;
+  if (cmd.ps != RDMA_PS_IB)
+    return refuse(EINVAL, "there is no port space {:#x}; use RDMA_PS_TCP or RDMA_PS_UDP", cmd.ps);
+  switch (cmd.qp_type) {
     case IBV_QPT_UC:
       return Transport::uc;
     case IBV_QPT_UD:
@@ -29,17 +28,17 @@ Result<Transport> transport_for(const rdma_ucm_create_id& wanted) {
   }
 }
 
-Result<> set_option(Identifier& id, const rdma_ucm_set_option& wanted) {
-  const auto byte = static_cast<std::uint8_t>(wanted.optval);  // The library has read the value.
-  const bool is_on = wanted.optval != 0;
-  if (wanted.level != RDMA_OPTION_ID || wanted.optname > RDMA_OPTION_ID_ACK_TIMEOUT) {
-    return refuse(EOPNOTSUPP, "there is no option {} at level {}", wanted.optname, wanted.level);
+Result<> set_option(CmId& id, const rdma_ucm_set_option& cmd) {
+  const auto byte = static_cast<std::uint8_t>(cmd.optval);  // The library has read the value.
+  const bool is_on = cmd.optval != 0;
+  if (cmd.level != RDMA_OPTION_ID || cmd.optname > RDMA_OPTION_ID_ACK_TIMEOUT) {
+    return refuse(EOPNOTSUPP, "there is no option {} at level {}", cmd.optname, cmd.level);
   }
   const bool is_byte =
-      wanted.optname == RDMA_OPTION_ID_TOS || wanted.optname == RDMA_OPTION_ID_ACK_TIMEOUT;
-  if (wanted.optlen != (is_byte ? 1 : sizeof(int)))
+      cmd.optname == RDMA_OPTION_ID_TOS || cmd.optname == RDMA_OPTION_ID_ACK_TIMEOUT;
+  if (cmd.optlen != (is_byte ? 1 : sizeof(int)))
     return refuse(EINVAL, "this option takes {}", is_byte ? "a uint8_t" : "an int");
-  switch (wanted.optname) {
+  switch (cmd.optname) {
     case RDMA_OPTION_ID_TOS:
       id.traffic_class = byte;
       return {};
@@ -51,7 +50,7 @@ Result<> set_option(Identifier& id, const rdma_ucm_set_option& wanted) {
     case RDMA_OPTION_ID_AFONLY:
       if (id.state != State::bound)
         VERBENA_CHECK(expect_state(id, State::idle, "set this before listening"));
-      id.is_one_family = is_on;
+      id.af_only = is_on;
       return {};
     default:
       if (id.transport == Transport::ud || byte > kMaxAckTimeout)

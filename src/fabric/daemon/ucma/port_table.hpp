@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fabric/daemon/ucma/identifier.hpp"
+#include "fabric/daemon/ucma/cm_id.hpp"
 
 namespace verbena::ucma {
 
@@ -8,23 +8,22 @@ namespace verbena::ucma {
 class PortTable {
  public:
   /// Claims `id.source`. If its port is zero, picks one and stores it there.
-  Result<> claim(Identifier& id);
+  Result<> claim(CmId& id);
   /// A listener shares its address with nobody, whatever its options say.
-  Result<> check_can_listen(const Identifier& id) const;
-  void release(Identifier& id);
+  Result<> check_can_listen(const CmId& id) const;
+  void release(CmId& id);
 
   /// The listeners that would take a connection to `destination`.
-  std::vector<Identifier*> listeners(std::uint16_t port_space,
-                                     const cm::Endpoint& destination) const;
+  std::vector<CmId*> listeners(std::uint16_t port_space, const cm::Endpoint& destination) const;
   /// Whether an id has only just been bound to the port, and so may be about to listen.
   bool expects_listener(Instant now, std::uint16_t port_space, std::uint16_t port) const;
 
  private:
   using Key = std::pair<std::uint16_t, std::uint16_t>;
 
-  Result<> check(const Identifier& id, bool may_reuse) const;
+  Result<> check(const CmId& id, bool may_reuse) const;
 
-  std::map<Key, std::vector<Identifier*>> holders_;
+  std::map<Key, std::vector<CmId*>> bound_ids_;
 };
 
 }  // namespace verbena::ucma

@@ -6,21 +6,21 @@
 namespace verbena {
 
 /// The devices that the fabric's processes see, kept in step with the machine's interfaces.
-class Inventory {
+class DeviceMonitor {
  public:
-  /// The devices of one set of options. They are followed while a copy of this exists.
+  /// The devices of one set of options. They are kept up to date while a copy of this exists.
   using Devices = std::shared_ptr<const std::vector<Port>>;
 
-  /// `news` is from os::watch_interfaces().
-  Inventory(EventLoop& loop, os::Descriptor news, std::function<void()> on_change);
+  /// `netlink` is from os::watch_interfaces().
+  DeviceMonitor(EventLoop& loop, os::Descriptor netlink, std::function<void()> on_change);
 
-  /// `live_rules` hold for devices that nobody has asked for before, after their own.
+  /// If the devices are new, `live_rules` are added after the rules in `settings`.
   Result<Devices> find(const Settings& settings, const faults::Rules& live_rules);
   /// Runs `change` on the fault rules of every set of devices.
   void change_rules(const std::function<void(faults::Rules&)>& change);
 
  private:
-  struct Set {
+  struct DeviceSet {
     std::vector<Port> ports;
     faults::Rules rules;
   };
@@ -28,8 +28,8 @@ class Inventory {
   void refresh();
 
   std::function<void()> on_change_;
-  Watched news_;
-  std::map<std::string, std::weak_ptr<Set>> devices_;
+  Watched netlink_;
+  std::map<std::string, std::weak_ptr<DeviceSet>> devices_;
 };
 
 }  // namespace verbena

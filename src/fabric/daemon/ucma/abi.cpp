@@ -1,11 +1,11 @@
-#include "fabric/daemon/ucma/structures.hpp"
+#include "fabric/daemon/ucma/abi.hpp"
 
 namespace verbena::ucma {
 namespace {
 
 using cm::Transport;
 
-constexpr std::uint8_t kExactly = 2;  // The selector of a path record's field.
+constexpr std::uint8_t kSelectorExactly = 2;  // The selector of a path record's field.
 
 ib_uverbs_ah_attr address_vector(const Port& port, const AddressVector& path) {
   ib_uverbs_ah_attr vector{.grh = {.flow_label = path.flow_label,
@@ -20,64 +20,64 @@ ib_uverbs_ah_attr address_vector(const Port& port, const AddressVector& path) {
   return vector;
 }
 
-sockaddr_in6 socket_address(const cm::Endpoint& endpoint, const Binding& device) {
+sockaddr_in6 socket_address(const cm::Endpoint& endpoint, const DeviceBinding& device) {
   const bool needs_scope = endpoint.address.is_link_local() && device.port != nullptr;
   const os::SocketAddress address{endpoint.address, endpoint.port,
                                   needs_scope ? device.interface() : 0};
-  sockaddr_in6 room{};
-  std::memcpy(&room, address.get(), address.size());
-  return room;
+  sockaddr_in6 storage{};
+  std::memcpy(&storage, address.get(), address.size());
+  return storage;
 }
 
-ibv_mtu path_mtu(const Identifier& id) {
+ibv_mtu path_mtu(const CmId& id) {
   return id.connection && id.transport != Transport::ud ? static_cast<ibv_mtu>(id.request.mtu)
                                                         : id.device.port->mtu;
 }
 
 /// XRC's active end only sends, and its passive end only receives.
-bool responds(const Identifier& id) {
+bool is_responder(const CmId& id) {
   return id.transport == Transport::rc || (id.transport == Transport::xrc && id.is_passive);
 }
-bool requests(const Identifier& id) {
+bool is_requester(const CmId& id) {
   return id.transport == Transport::rc || (id.transport == Transport::xrc && !id.is_passive);
 }
 
-ib_uverbs_qp_attr for_init(const Identifier& id) {
-  ib_uverbs_qp_attr wanted{.qp_attr_mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT,
-                           .port_num = Port::kNumber};
+ib_uverbs_qp_attr init_attributes(const CmId& id) {
+  ib_uverbs_qp_attr attributes{.qp_attr_mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT,
+                               .port_num = Port::kNumber};
   if (id.transport == Transport::ud) {
-    wanted.qp_attr_mask |= IBV_QP_QKEY;
-    wanted.qkey = kUdpQkey;
-    return wanted;
+    attributes.qp_attr_mask |= IBV_QP_QKEY;
+    attributes.qkey = kUdpQkey;
+    return attributes;
   }
-  wanted.qp_attr_mask |= IBV_QP_ACCESS_FLAGS;
-  if (id.connection) wanted.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-  if (id.connection && id.ours.responder_resources > 0)
-    wanted.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-  return wanted;
+  attributes.qp_attr_mask |= IBV_QP_ACCESS_FLAGS;
+  if (id.connection) attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  if (id.connection && id.local_params.responder_resources > 0)
+    attributes.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+  return attributes;
 }
 
-ib_uverbs_qp_attr for_rtr(const Identifier& id) {
+ib_uverbs_qp_attr rtr_attributes(const CmId& id) {
   constexpr unsigned kPath = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
   return {.qp_attr_mask =
-              kPath | (responds(id) ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0U),
+              kPath | (is_responder(id) ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0U),
           .path_mtu = path_mtu(id),
-          .rq_psn = id.ours.receive_psn,
-          .dest_qp_num = id.theirs->qpn,
+          .rq_psn = id.local_params.receive_psn,
+          .dest_qp_num = id.remote_params->qpn,
           .ah_attr = address_vector(*id.device.port, id.device.path),
-          .max_dest_rd_atomic = id.ours.responder_resources};
+          .max_dest_rd_atomic = id.local_params.responder_resources};
 }
 
-ib_uverbs_qp_attr for_rts(const Identifier& id) {
+ib_uverbs_qp_attr rts_attributes(const CmId& id) {
   constexpr unsigned kRetries = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
   return {.qp_attr_mask = IBV_QP_SQ_PSN |
                           (id.transport != Transport::uc ? unsigned{IBV_QP_TIMEOUT} : 0) |
-                          (requests(id) ? kRetries : 0),
-          .sq_psn = id.theirs->receive_psn,
-          .max_rd_atomic = id.ours.initiator_depth,
+                          (is_requester(id) ? kRetries : 0),
+          .sq_psn = id.remote_params->receive_psn,
+          .max_rd_atomic = id.local_params.initiator_depth,
           .timeout = id.ack_timeout.value_or(id.request.ack_timeout),
           .retry_cnt = id.request.retry_count,
-          .rnr_retry = id.theirs->rnr_retry_count};
+          .rnr_retry = id.remote_params->rnr_retry_count};
 }
 
 }  // namespace
@@ -89,10 +89,11 @@ Result<cm::Endpoint> read_address(const void* socket_address) {
   return cm::Endpoint{address->gid(), address->port()};
 }
 
-Result<cm::ConnectionParams> read_terms(const rdma_ucm_conn_param& parameters, std::size_t room) {
-  if (parameters.private_data_len > room) {
+Result<cm::ConnectionParams> read_conn_param(const rdma_ucm_conn_param& parameters,
+                                             std::size_t max_private_data) {
+  if (parameters.private_data_len > max_private_data) {
     return refuse(EINVAL, "the private data has {} bytes, but this message takes {}; send less",
-                  parameters.private_data_len, room);
+                  parameters.private_data_len, max_private_data);
   }
   return cm::ConnectionParams{
       .qpn = parameters.qp_num & kMax24Bits,
@@ -106,8 +107,8 @@ Result<cm::ConnectionParams> read_terms(const rdma_ucm_conn_param& parameters, s
                        parameters.private_data + parameters.private_data_len}};
 }
 
-rdma_ucm_conn_param show_terms(const cm::ConnectionParams& params, std::uint8_t retry_count) {
-  rdma_ucm_conn_param shown{
+rdma_ucm_conn_param to_conn_param(const cm::ConnectionParams& params, std::uint8_t retry_count) {
+  rdma_ucm_conn_param converted{
       .qp_num = params.qpn,
       .private_data_len = static_cast<std::uint8_t>(params.private_data.size()),
       .srq = static_cast<std::uint8_t>(params.has_srq),
@@ -116,23 +117,23 @@ rdma_ucm_conn_param show_terms(const cm::ConnectionParams& params, std::uint8_t 
       .flow_control = static_cast<std::uint8_t>(params.flow_control),
       .retry_count = retry_count,
       .rnr_retry_count = params.rnr_retry_count};
-  std::ranges::copy(params.private_data, shown.private_data);
-  return shown;
+  std::ranges::copy(params.private_data, converted.private_data);
+  return converted;
 }
 
-rdma_ucm_ud_param show_datagram_terms(const cm::ConnectionParams& params, const Port& port,
-                                      const AddressVector& path) {
-  rdma_ucm_ud_param shown{
+rdma_ucm_ud_param to_ud_param(const cm::ConnectionParams& params, const Port& port,
+                              const AddressVector& path) {
+  rdma_ucm_ud_param converted{
       .qp_num = params.qpn,
       .qkey = params.qkey,
       .ah_attr = address_vector(port, path),
       .private_data_len = static_cast<std::uint8_t>(params.private_data.size())};
-  std::ranges::copy(params.private_data, shown.private_data);
-  return shown;
+  std::ranges::copy(params.private_data, converted.private_data);
+  return converted;
 }
 
-rdma_ucm_query_route_resp describe_route(const Identifier& id) {
-  using enum Identifier::State;
+rdma_ucm_query_route_resp describe_route(const CmId& id) {
+  using enum CmId::State;
   rdma_ucm_query_route_resp route{.ibdev_index = UINT32_MAX};
   if (id.state == idle) return route;
   route.src_addr = socket_address(id.source, id.device);
@@ -154,17 +155,17 @@ rdma_ucm_query_route_resp describe_route(const Identifier& id) {
                        .hop_limit = path.hop_limit,
                        .traffic_class = path.traffic_class,
                        .numb_path = 1,
-                       .mtu_selector = kExactly,
-                       .rate_selector = kExactly,
+                       .mtu_selector = kSelectorExactly,
+                       .rate_selector = kSelectorExactly,
                        .rate = IBV_RATE_100_GBPS,
-                       .packet_life_time_selector = kExactly,
+                       .packet_life_time_selector = kSelectorExactly,
                        .packet_life_time = kDefaultAckTimeout - 1};
   std::ranges::copy(path.source.bytes, route.ib_route[0].sgid);
   std::ranges::copy(path.destination.bytes, route.ib_route[0].dgid);
   return route;
 }
 
-Result<ib_uverbs_qp_attr> qp_attributes(const Identifier& id, std::uint32_t state) {
+Result<ib_uverbs_qp_attr> qp_attributes(const CmId& id, std::uint32_t state) {
   if (id.device.port == nullptr)
     return refuse(EINVAL, "the id has no device yet; resolve or bind an address first");
   if (id.is_iwarp()) {
@@ -177,18 +178,18 @@ Result<ib_uverbs_qp_attr> qp_attributes(const Identifier& id, std::uint32_t stat
   }
   const bool needs_peer =
       id.transport != Transport::ud && (state == IBV_QPS_RTR || state == IBV_QPS_RTS);
-  if (state > IBV_QPS_ERR || (needs_peer && !id.theirs)) {
+  if (state > IBV_QPS_ERR || (needs_peer && !id.remote_params)) {
     return refuse(
         EINVAL,
         "the attributes for state {} are not known; wait for the peer's request or response",
         state);
   }
-  ib_uverbs_qp_attr wanted = !needs_peer            ? for_init(id)
-                             : state == IBV_QPS_RTR ? for_rtr(id)
-                                                    : for_rts(id);
-  wanted.qp_attr_mask |= IBV_QP_STATE;
-  wanted.qp_state = state;
-  return wanted;
+  ib_uverbs_qp_attr attributes = !needs_peer            ? init_attributes(id)
+                                 : state == IBV_QPS_RTR ? rtr_attributes(id)
+                                                        : rts_attributes(id);
+  attributes.qp_attr_mask |= IBV_QP_STATE;
+  attributes.qp_state = state;
+  return attributes;
 }
 
 }  // namespace verbena::ucma

@@ -1,4 +1,4 @@
-#include "fabric/daemon/device_tree.hpp"
+#include "fabric/daemon/sysfs_trees.hpp"
 
 #include <fcntl.h>
 
@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 using Files = std::map<std::string, std::string>;
 
 /// As sysfs writes GUIDs and GIDs: groups of four hex digits.
-std::string in_groups(Bytes bytes) {
+std::string hex_groups(Bytes bytes) {
   std::string groups;
   for (std::size_t i = 0; i < bytes.size(); i += 2) {
     append_listed(groups, text("{:02x}{:02x}", bytes[i], bytes[i + 1]), ":");
@@ -54,7 +54,7 @@ void describe_port(const Port& port, const std::string& folder, Files& files) {
   table.resize(static_cast<std::size_t>(identity::gid_table_size(port)));
   for (std::size_t i = 0; i < table.size(); ++i) {
     const GidEntry& entry = table[i];
-    files[text("{}gids/{}", folder, i)] = in_groups(entry.gid.bytes);
+    files[text("{}gids/{}", folder, i)] = hex_groups(entry.gid.bytes);
     if (entry.gid.is_zero()) continue;
     files[text("{}gid_attrs/types/{}", folder, i)] =
         port.kind == LinkKind::roce && !entry.is_roce_v1 ? "RoCE v2" : "IB/RoCE v1";
@@ -67,7 +67,7 @@ void describe_device(const Port& port, Files& files) {
   std::array<std::uint8_t, 8> guid{};
   Writer{guid}.put<std::uint64_t>(port.guid);
   files[folder + "node_type"] = port.is_iwarp() ? "4: RNIC" : "1: CA";
-  files[folder + "node_guid"] = files[folder + "sys_image_guid"] = in_groups(guid);
+  files[folder + "node_guid"] = files[folder + "sys_image_guid"] = hex_groups(guid);
   files[folder + "node_desc"] = "Verbena software RDMA adapter";
   files[folder + "fw_ver"] = identity::kVersion;
   files[folder + "board_id"] = files[folder + "hca_type"] = "verbena";
@@ -104,7 +104,7 @@ void write_files(const fs::path& root, const Files& files) {
 
 }  // namespace
 
-Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
+Result<std::string> SysfsTrees::find(const std::vector<Port>& ports) try {
   if (!folder_ || !fs::exists(folder_->path())) {
     VERBENA_TRY(created, os::ScratchFolder::create());
     folder_ = std::move(created);
@@ -137,7 +137,7 @@ Result<std::string> DeviceTrees::find(const std::vector<Port>& ports) try {
                 error.code().message());
 }
 
-void DeviceTrees::show(const control::SharedCounters::Sums& counters) {
+void SysfsTrees::update_counters(const control::SharedCounters::Sums& counters) {
   for (auto& [folder, port] : ports_) {
     const auto found = counters.find(port.device);
     if (found == counters.end()) continue;

@@ -16,7 +16,7 @@
 /// What the kernel's rdma_ucm and rdma_cm modules do for librdmacm.
 namespace verbena::ucma {
 
-/// The kernel's numbers, which its headers keep to themselves.
+/// The kernel's enum rdma_cm_event_type, which is not in its user-space headers.
 enum class EventType : std::uint32_t {
   address_resolved,
   address_error,
@@ -40,7 +40,7 @@ class Channel;
 struct Session;
 
 /// A device, and the path from it to the other end.
-struct Binding {
+struct DeviceBinding {
   const Port* port = nullptr;
   AddressVector path;
 
@@ -48,32 +48,32 @@ struct Binding {
   cm::Route route() const { return {path, !port->is_local(path.destination)}; }
 };
 
-/// Some servers call for their client and only then listen. They win that race on a card, where the
-/// client takes milliseconds to make its queue pair.
-inline constexpr Duration kPatienceForListener = 700ms;
+/// Some servers tell their client to connect before they listen. That works on a card, where the
+/// client takes milliseconds to create its queue pair. So a request waits this long for a listener.
+inline constexpr Duration kListenerTimeout = 700ms;
 
 /// An rdma_cm_id.
-struct Identifier {
+struct CmId {
   enum class State : std::uint8_t { idle, bound, resolved, routed, listening, connecting };
 
   Session& session;
   Channel* channel;
   std::uint32_t handle;
-  std::uint64_t uid;  ///< The program's name for it. Zero on the passive side until it is accepted.
+  std::uint64_t uid;  ///< The program's context. On the passive side it is zero until accepted.
   std::uint16_t port_space;
   cm::Transport transport;
 
   State state = State::idle;
   cm::Endpoint source;
   cm::Endpoint destination;
-  Binding device;
+  DeviceBinding device;
   Instant bound_at;
   std::set<WirePorts::Lease> leases;
   std::uint32_t events_reported = 0;
 
   // Options
   bool reuses_address = false;
-  std::optional<bool> is_one_family;
+  std::optional<bool> af_only;
   std::optional<std::uint8_t> traffic_class;
   std::optional<std::uint8_t> ack_timeout;
   std::uint32_t backlog_left = 0;
@@ -81,38 +81,38 @@ struct Identifier {
   // Once it is connecting
   std::optional<cm::CommId> connection;
   bool is_passive = false;
-  Instant asked_at;  ///< When the active side called rdma_connect.
+  Instant connect_started_at;  ///< When the active side called rdma_connect.
   cm::ConnectRequest request;
-  cm::ConnectionParams ours;
-  std::optional<cm::ConnectionParams> theirs;
+  cm::ConnectionParams local_params;
+  std::optional<cm::ConnectionParams> remote_params;
 
   bool has_lost_address = false;
   bool has_lost_device = false;
 
   bool is_iwarp() const;
-  /// Whether to ask again on hearing that nobody listens. A server that has one connection with us
-  /// may listen for the next only as we ask for it.
+  /// Whether to retry a request that found no listener. A server that already has a connection with
+  /// us may be just about to listen for the next.
   bool expects_listener(Instant now) const;
   /// An IPv6 socket address also takes IPv4 unless it is told not to.
-  bool takes_only_its_family() const { return is_one_family.value_or(source.address.is_ipv4()); }
+  bool is_af_only() const { return af_only.value_or(source.address.is_ipv4()); }
 };
 
 /// An id's membership of a multicast group.
 struct Membership {
-  Identifier* owner;
+  CmId* owner;
   std::uint32_t events_reported = 0;
 };
 
 struct PendingEvent {
   rdma_ucm_event_resp response{};
-  Identifier* owner;  ///< Whose events_reported it counts in, unless...
+  CmId* owner;  ///< It counts in this id's events_reported, unless `membership` is set.
   Membership* membership = nullptr;
-  Identifier* newcomer = nullptr;  ///< The id that a connect request brings.
+  CmId* new_id = nullptr;  ///< The id created for a connect request.
   std::string explanation;
 };
 
 /// An event channel. The program polls its end of a socket, which holds one byte while events wait.
-/// Only the program can take that byte away, so the answer to its command tells it when to.
+/// Only the program can read that byte, so the reply to its command tells it when to.
 class Channel {
  public:
   Channel(EventLoop& loop, os::Descriptor socket, std::function<void()> on_close)
@@ -130,8 +130,8 @@ class Channel {
     }
     return taken;
   }
-  /// Whether the program must now take the byte. It says so only once.
-  bool has_run_dry();
+  /// Returns true, once, when the queue has become empty. The program must then read the byte.
+  bool clear_signal_if_empty();
 
  private:
   std::list<PendingEvent> events_;
@@ -139,35 +139,35 @@ class Channel {
   bool is_signaled_ = false;
 };
 
-/// Numbers that are small and reused, since librdmacm's table of them has 16 bits.
-class SmallNumbers {
+/// Allocates small handles and reuses them, since librdmacm indexes its table with 16 bits.
+class HandleAllocator {
  public:
   static constexpr std::uint32_t kCount = 1U << 16;
 
-  std::optional<std::uint32_t> take();
-  void give_back(std::uint32_t number) { spare_.push_back(number); }
+  std::optional<std::uint32_t> allocate();
+  void release(std::uint32_t number) { free_.push_back(number); }
 
  private:
   std::uint32_t next_ = 0;
-  std::vector<std::uint32_t> spare_;
+  std::vector<std::uint32_t> free_;
 };
 
-/// One process's dealings with the connection manager.
+/// One process's state in the connection manager.
 struct Session {
   std::span<const Port> ports;
   std::shared_ptr<MessageTap> tap;
   std::map<std::uint32_t, Channel> channels;
-  SmallNumbers numbers;
-  std::map<std::uint32_t, Identifier> identifiers;
+  HandleAllocator handles;
+  std::map<std::uint32_t, CmId> ids;
   std::map<std::uint32_t, Membership> memberships;
 };
 
-inline bool Identifier::is_iwarp() const { return session.ports[0].is_iwarp(); }
+inline bool CmId::is_iwarp() const { return session.ports[0].is_iwarp(); }
 
-Result<Identifier*> create_identifier(Session& session, Channel& channel, std::uint64_t uid,
-                                      std::uint16_t port_space, cm::Transport transport);
+Result<CmId*> create_id(Session& session, Channel& channel, std::uint64_t uid,
+                        std::uint16_t port_space, cm::Transport transport);
 
-/// `mend` says what to do if it is in another.
-Result<> expect_state(const Identifier& id, Identifier::State state, std::string_view mend);
+/// Fails unless the id is in `state`. `advice` goes into the error message.
+Result<> expect_state(const CmId& id, CmId::State state, std::string_view advice);
 
 }  // namespace verbena::ucma

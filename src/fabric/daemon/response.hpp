@@ -6,8 +6,8 @@
 
 namespace verbena {
 
-/// A reply, and what goes with it. The descriptors stay the daemon's.
-struct Answer {
+/// A reply with its descriptors and attachment. The daemon keeps ownership of the descriptors.
+struct Response {
   control::Reply reply;
   std::vector<int> descriptors;
   std::vector<std::uint8_t> attachment;
