@@ -12,7 +12,7 @@ class TraceCommand {
   explicit TraceCommand(CLI::App& app)
       : command_{app.add_subcommand("trace", "Draw a capture as a sequence diagram")} {
     command_->add_option("FILE", options_.capture, "A pcap or pcapng file")->type_name("");
-    command_->add_option("--html", page_, "Write a web page to OUT, or to standard output")
+    command_->add_option("--html", html_path_, "Write a web page to OUT, or to standard output")
         ->expected(0, 1)
         ->type_name("[OUT]");
     command_->add_option("--qp", qpn_, "Show only this QP's connection")->type_name("QPN");
@@ -23,9 +23,9 @@ class TraceCommand {
 
   Result<> run() {
     // In "trace --html FILE", the option has taken the capture's name for its own.
-    if (command_->count("FILE") == 0) std::swap(options_.capture, page_);
+    if (command_->count("FILE") == 0) std::swap(options_.capture, html_path_);
     if (options_.capture.empty()) return refuse(EINVAL, "trace needs a FILE; see verbena --help");
-    if (command_->count("--html") != 0) options_.page = page_;
+    if (command_->count("--html") != 0) options_.html_path = html_path_;
     if (command_->count("--qp") != 0) options_.qpn = qpn_;
     return trace::draw(options_);
   }
@@ -33,7 +33,7 @@ class TraceCommand {
  private:
   CLI::App* command_;
   trace::Options options_;
-  std::string page_;
+  std::string html_path_;
   std::string qpn_;
 };
 

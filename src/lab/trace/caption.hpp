@@ -1,40 +1,40 @@
 #pragma once
 
-#include "lab/trace/story.hpp"
+#include "lab/trace/timeline.hpp"
 
-/// The words on a diagram, which are the same in the terminal and on the page.
+/// The text of a diagram, which is the same in the terminal and in HTML.
 namespace verbena::trace {
 
 /// How much attention something deserves.
-enum class Tone : std::uint8_t { quiet, plain, management, warning, failure };
+enum class Severity : std::uint8_t { quiet, plain, management, warning, failure };
 
-struct Remark {
-  Tone tone;
-  std::string words;
+struct Annotation {
+  Severity severity;
+  std::string content;
 };
 
 struct Arrow {
   Duration time;
   Side from;
   bool arrives = true;
-  Tone tone = Tone::plain;
+  Severity severity = Severity::plain;
   std::string label;    ///< What it is. ASCII, and short enough to sit on the arrow.
   std::string details;  ///< Its PSNs and header fields.
-  std::vector<Remark> remarks;
+  std::vector<Annotation> annotations;
 };
 
-Arrow caption_packet(const Crossing& crossing);
+Arrow caption_packet(const DirectedPacket& directed);
 
-/// A message of several packets arrives if any of them does. Its caption leaves out the others.
+/// A message of several packets arrives if any of them does. Its caption omits the lost packets.
 Arrow caption_message(const Message& message);
 
-/// The lost packets of such a message in one remark, for where they are not drawn.
-std::optional<Remark> caption_losses(const Message& message);
+/// One annotation for the lost packets of such a message, for when they are not drawn.
+std::optional<Annotation> caption_losses(const Message& message);
 
-Remark caption_silence(const Silence& silence);
+Annotation caption_stall(const Stall& stall);
 
-/// Whether a reader who looks for trouble would stop here.
-bool is_notable(const Crossing& crossing);
+/// Whether it shows a problem, and so should be kept when a diagram is shortened.
+bool is_notable(const DirectedPacket& directed);
 bool is_notable(const Event& event);
 
 }  // namespace verbena::trace

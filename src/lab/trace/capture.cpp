@@ -39,7 +39,7 @@ Duration time_of(const timeval& stamp) {
 }
 
 /// Several processes append to one file, so its order is only roughly that of time.
-void put_in_order(Capture& capture, Duration end) {
+void sort_by_time(Capture& capture, Duration end) {
   if (!std::ranges::is_sorted(capture.packets, {}, &Packet::time))
     std::ranges::stable_sort(capture.packets, {}, &Packet::time);
   const Duration start = capture.packets.front().time;
@@ -47,7 +47,7 @@ void put_in_order(Capture& capture, Duration end) {
   capture.length = end - start;
 }
 
-std::string describe_bad_end(pcap_t* pcap, std::uint64_t frames) {
+std::string describe_read_error(pcap_t* pcap, std::uint64_t frames) {
   if (std::feof(pcap_file(pcap)) != 0) {
     return text("The file is cut off in mid-packet, after {}; its writer may have been killed.",
                 counted(frames, "whole frame"));
@@ -72,14 +72,14 @@ Result<Capture> read_capture(const std::string& path) {
   VERBENA_TRY(pcap, open_pcap(path));
   Capture capture{.name = printable(path)};
   const int link_type = pcap_datalink(pcap.get());
-  const auto framing = Framing::of(link_type);
-  if (!framing) {
+  const auto link_layer = LinkLayer::of(link_type);
+  if (!link_layer) {
     return refuse(EINVAL, "the link type of {} is {}; only Ethernet, Linux cooked and raw IP work",
                   capture.name, pcap_datalink_val_to_description_or_dlt(link_type));
   }
 
   CommentReader comments{pcap.get()};
-  std::uint64_t frames = 0, stubs = 0;
+  std::uint64_t frames = 0, runts = 0;
   Duration end{};
   pcap_pkthdr* frame = nullptr;
   const std::uint8_t* bytes = nullptr;
@@ -88,7 +88,7 @@ Result<Capture> read_capture(const std::string& path) {
     ++frames;
     end = std::max(end, time_of(frame->ts));
     std::string comment = comments.take(frame->caplen);
-    const auto datagram = framing->unwrap({bytes, frame->caplen});
+    const auto datagram = link_layer->unwrap({bytes, frame->caplen});
     if (!datagram) continue;
     if (auto packet = decode(*datagram)) {
       packet->time = time_of(frame->ts);
@@ -96,20 +96,20 @@ Result<Capture> read_capture(const std::string& path) {
       packet->comment = std::move(comment);
       capture.packets.push_back(std::move(*packet));
     } else {
-      ++stubs;
+      ++runts;
     }
   }
 
-  if (status == PCAP_ERROR) capture.warnings.push_back(describe_bad_end(pcap.get(), frames));
-  if (stubs != 0) {
+  if (status == PCAP_ERROR) capture.warnings.push_back(describe_read_error(pcap.get(), frames));
+  if (runts != 0) {
     capture.warnings.push_back(
         text("Left out: {} too short for a BTH. Is the snap length too small?",
-             counted(stubs, "packet")));
+             counted(runts, "packet")));
   }
   if (capture.packets.empty()) return refuse_without_roce(capture, frames);
-  if (comments.is_blind())
+  if (comments.is_unseekable())
     capture.warnings.emplace_back("Comments, such as injected faults, cannot be read from a pipe.");
-  put_in_order(capture, end);
+  sort_by_time(capture, end);
   return capture;
 }
 

@@ -10,7 +10,7 @@ namespace verbena::trace {
 /// The RoCEv2 packets of a pcap or pcapng file.
 struct Capture {
   std::string name;                   ///< Already printable.
-  std::vector<Packet> packets;        ///< In order of time, and never none.
+  std::vector<Packet> packets;        ///< In order of time. Never empty.
   Duration length{};                  ///< From the first of them to the file's last frame.
   std::vector<std::string> warnings;  ///< A sentence for each part of the file that is not shown.
 };

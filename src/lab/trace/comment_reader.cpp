@@ -13,13 +13,13 @@ namespace verbena::trace {
 namespace {
 
 constexpr int kPcapngVersion = 1;          // Classic files are version 2.
-constexpr off_t kLargestBlock = 16 * MiB;  // That libpcap takes.
+constexpr off_t kMaxBlockSize = 16 * MiB;  // libpcap's limit.
 constexpr off_t kBlockHeadSize = 28;       // In front of the packet.
 constexpr off_t kBlockTailSize = 4;        // Behind the options.
 constexpr unsigned kOptionHeadSize = 4;
 constexpr std::uint16_t kEndOfOptions = 0;
 constexpr std::uint16_t kCommentOption = 1;
-constexpr std::size_t kLongestComment = 1000;
+constexpr std::size_t kMaxCommentSize = 1000;
 
 }  // namespace
 
@@ -28,16 +28,16 @@ CommentReader::CommentReader(pcap_t* capture)
       is_pcapng_{pcap_major_version(capture) == kPcapngVersion},
       is_swapped_{pcap_is_swapped(capture) == 1},
       position_{ftello(file_)} {
-  // Once it has sought, glibc keeps count of the position and no longer asks the kernel for it.
+  // After a seek, glibc tracks the position and no longer asks the kernel for it.
   if (position_ >= 0) fseeko(file_, position_, SEEK_SET);
 }
 
 std::string CommentReader::take(std::uint32_t captured_size) {
-  if (!is_pcapng_ || is_blind()) return {};
+  if (!is_pcapng_ || is_unseekable()) return {};
   const off_t previous_end = std::exchange(position_, ftello(file_));
   const off_t options_at = kBlockHeadSize + captured_size + wire::padding(captured_size);
   // An upper bound, since libpcap may have passed over other blocks on its way to this one.
-  const off_t room = std::min(position_ - previous_end - options_at, kLargestBlock);
+  const off_t room = std::min(position_ - previous_end - options_at, kMaxBlockSize);
   if (room <= kBlockTailSize) return {};
 
   std::vector<std::uint8_t> buffer(static_cast<std::size_t>(room));
@@ -69,7 +69,7 @@ std::string CommentReader::comments_in(Bytes options) const {
       append_listed(comments, {reinterpret_cast<const char*>(value.data()), size}, "; ");
     options = value.subspan(padded_size);
   }
-  if (comments.size() > kLongestComment) comments = comments.substr(0, kLongestComment) + "...";
+  if (comments.size() > kMaxCommentSize) comments = comments.substr(0, kMaxCommentSize) + "...";
   return printable(comments);
 }
 

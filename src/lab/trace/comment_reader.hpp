@@ -15,7 +15,7 @@ class CommentReader {
   explicit CommentReader(pcap_t* capture);
 
   /// Whether the file may have comments that cannot be read, because it is a pipe.
-  bool is_blind() const { return is_pcapng_ && position_ < 0; }
+  bool is_unseekable() const { return is_pcapng_ && position_ < 0; }
 
   /// The comments of the packet that libpcap has just returned. Call it for every packet.
   std::string take(std::uint32_t captured_size);

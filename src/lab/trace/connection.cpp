@@ -7,8 +7,8 @@
 namespace verbena::trace {
 namespace {
 
-/// A request that has waited this long loses its claim on a response to a newer one.
-constexpr Duration kClaimLifetime = 50ms;
+/// A request older than this is dropped as a candidate when a newer one has the same PSN.
+constexpr Duration kCandidateLifetime = 50ms;
 
 /// One direction of a connection.
 struct Flow {
@@ -28,11 +28,11 @@ void join(Flow& one, Flow& other) {
 
 /// Finds each packet's flow, and each flow's reverse. The second is the hard part, since packets
 /// of connected services name only the QP that they go to.
-class Pairing {
+class FlowMatcher {
  public:
-  Flow& place(const Packet& packet) {
-    if (packet.mad) return place_management(packet, *packet.mad);
-    if (packet.is_datagram() && !packet.is_cut) return place_datagram(packet);
+  Flow& assign(const Packet& packet) {
+    if (packet.mad) return assign_mad(packet, *packet.mad);
+    if (packet.is_datagram() && !packet.is_truncated) return assign_datagram(packet);
     Flow& flow = flow_between({packet.source}, {packet.destination, packet.header.destination});
     flow.has_requests |= packet.is_reliable() && packet.is_request();
     flow.has_responses |= packet.is_response();
@@ -42,28 +42,28 @@ class Pairing {
 
   /// Ends that disagree on PSNs never match. If two addresses have only one flow of requests and
   /// one of responses left over, those belong together.
-  void match_leftovers() {
+  void match_remaining() {
     using Route = std::pair<Gid, Gid>;
-    std::map<Route, std::vector<Flow*>> asking, answering;
+    std::map<Route, std::vector<Flow*>> requesting, responding;
     for (Flow& flow : flows_) {
       if (flow.reverse) continue;
-      if (flow.has_requests) asking[{flow.from.address, flow.to.address}].push_back(&flow);
-      if (flow.has_responses) answering[{flow.to.address, flow.from.address}].push_back(&flow);
+      if (flow.has_requests) requesting[{flow.from.address, flow.to.address}].push_back(&flow);
+      if (flow.has_responses) responding[{flow.to.address, flow.from.address}].push_back(&flow);
     }
-    for (const auto& [route, requests] : asking) {
-      const std::vector<Flow*>& responses = answering[route];
+    for (const auto& [route, requests] : requesting) {
+      const std::vector<Flow*>& responses = responding[route];
       if (requests.size() == 1 && responses.size() == 1) join(*requests[0], *responses[0]);
     }
   }
 
  private:
   /// A request whose flow has no reverse yet.
-  struct Claim {
+  struct Candidate {
     Flow* flow;
     Duration time;
   };
-  /// The CM's name for one end of an exchange: its address, its peer's, and the ID that it chose.
-  using CmName = std::tuple<Gid, Gid, std::uint32_t>;
+  /// Identifies one end of a CM exchange by its address, its peer's, and its communication ID.
+  using CmKey = std::tuple<Gid, Gid, std::uint32_t>;
   struct CmEnd {
     Flow* outgoing = nullptr;
     std::uint64_t transaction_id = 0;
@@ -75,7 +75,7 @@ class Pairing {
     return *flow;
   }
 
-  Flow& place_datagram(const Packet& packet) {
+  Flow& assign_datagram(const Packet& packet) {
     const Endpoint sender{packet.source, packet.header.source};
     const Endpoint receiver{packet.destination, packet.header.destination};
     Flow& flow = flow_between(sender, receiver);
@@ -88,30 +88,33 @@ class Pairing {
     const std::uint32_t psn = packet.header.psn.value();
     if (packet.is_request()) {
       if (packet.is_lost()) return;
-      auto& claims = claims_[{packet.source, packet.destination, psn}];
-      while (!claims.empty() && packet.time - claims.front().time > kClaimLifetime)
-        claims.pop_front();
-      if (claims.empty() || claims.back().flow != &flow) claims.push_back({&flow, packet.time});
+      auto& candidates = candidates_[{packet.source, packet.destination, psn}];
+      while (!candidates.empty() && packet.time - candidates.front().time > kCandidateLifetime)
+        candidates.pop_front();
+      if (candidates.empty() || candidates.back().flow != &flow)
+        candidates.push_back({&flow, packet.time});
       return;
     }
-    const auto found = claims_.find({packet.destination, packet.source, psn});
-    if (found == claims_.end()) return;
-    auto& claims = found->second;
-    for (auto claim = claims.begin(); claim != claims.end();) {
-      if (claim->flow != &flow && !claim->flow->reverse) return join(*claim->flow, flow);
-      // On one address, a flow meets its own requests too. One of those is enough to keep.
-      const bool is_spent = claim->flow->reverse != nullptr || claim != claims.begin();
-      claim = is_spent ? claims.erase(claim) : std::next(claim);
+    const auto found = candidates_.find({packet.destination, packet.source, psn});
+    if (found == candidates_.end()) return;
+    auto& candidates = found->second;
+    for (auto candidate = candidates.begin(); candidate != candidates.end();) {
+      if (candidate->flow != &flow && !candidate->flow->reverse)
+        return join(*candidate->flow, flow);
+      // If both ends have one address, a flow also finds its own requests. Keeping one is enough.
+      const bool is_obsolete =
+          candidate->flow->reverse != nullptr || candidate != candidates.begin();
+      candidate = is_obsolete ? candidates.erase(candidate) : std::next(candidate);
     }
   }
 
-  Flow& place_management(const Packet& packet, const wire::Mad& mad) {
+  Flow& assign_mad(const Packet& packet, const wire::Mad& mad) {
     using enum wire::Mad::Kind;
     Flow& flow = flow_of_exchange(packet, mad);
-    if (mad.kind() == req) name_sender(flow, mad.get(wire::req::kQpn));
+    if (mad.kind() == req) set_sender_qpn(flow, mad.get(wire::req::kQpn));
     if (mad.kind() == rep) {
       const Qpn qpn = mad.get(wire::rep::kQpn);
-      name_sender(flow, qpn != 0 ? qpn : mad.get(wire::rep::kXrcQpn));
+      set_sender_qpn(flow, qpn != 0 ? qpn : mad.get(wire::rep::kXrcQpn));
     }
     if (mad.kind() == sidr_req || mad.kind() == sidr_rep)
       flow.from.qpn = flow.to.qpn = wire::kManagementQpn;
@@ -121,14 +124,14 @@ class Pairing {
   Flow& flow_of_exchange(const Packet& packet, const wire::Mad& mad) {
     using enum wire::Mad::Kind;
     const bool opens = mad.kind() == req || mad.kind() == sidr_req;
-    const bool is_anonymous = mad.kind() == sidr_rep;
-    const CmName sender{packet.source, packet.destination, mad.get(wire::kLocalCommId)};
-    const CmName receiver{packet.destination, packet.source,
-                          mad.get(is_anonymous ? wire::sidr_rep::kRequestId : wire::kRemoteCommId)};
+    const bool is_sidr_rep = mad.kind() == sidr_rep;
+    const CmKey sender{packet.source, packet.destination, mad.get(wire::kLocalCommId)};
+    const CmKey receiver{packet.destination, packet.source,
+                         mad.get(is_sidr_rep ? wire::sidr_rep::kRequestId : wire::kRemoteCommId)};
 
     if (const auto peer = cm_ends_.find(receiver); !opens && peer != cm_ends_.end()) {
       Flow& flow = *peer->second.outgoing->reverse;
-      if (!is_anonymous) cm_ends_.try_emplace(sender, CmEnd{&flow});
+      if (!is_sidr_rep) cm_ends_.try_emplace(sender, CmEnd{&flow});
       return flow;
     }
     CmEnd& end = cm_ends_[sender];
@@ -141,25 +144,25 @@ class Pairing {
   }
 
   /// From now on, what goes to this QP is part of this connection, even if the number is reused.
-  void name_sender(Flow& flow, Qpn qpn) {
-    if (qpn == 0) return;  // The snap length took it.
+  void set_sender_qpn(Flow& flow, Qpn qpn) {
+    if (qpn == 0) return;  // The snap length cut it off.
     flow.from.qpn = flow.reverse->to.qpn = qpn;
     by_ends_[{{flow.to.address}, flow.from}] = flow.reverse;
   }
 
   std::deque<Flow> flows_;
   std::map<std::pair<Endpoint, Endpoint>, Flow*> by_ends_;
-  std::map<std::tuple<Gid, Gid, std::uint32_t>, std::list<Claim>> claims_;
-  std::map<CmName, CmEnd> cm_ends_;
+  std::map<std::tuple<Gid, Gid, std::uint32_t>, std::list<Candidate>> candidates_;
+  std::map<CmKey, CmEnd> cm_ends_;
 };
 
 }  // namespace
 
 std::vector<Connection> find_connections(std::span<const Packet> packets) {
-  Pairing pairing;
+  FlowMatcher matcher;
   std::vector<Flow*> flows;
-  for (const Packet& packet : packets) flows.push_back(&pairing.place(packet));
-  pairing.match_leftovers();
+  for (const Packet& packet : packets) flows.push_back(&matcher.assign(packet));
+  matcher.match_remaining();
 
   std::vector<Connection> connections;
   for (std::size_t i = 0; i < packets.size(); ++i) {
@@ -174,7 +177,7 @@ std::vector<Connection> find_connections(std::span<const Packet> packets) {
       }
     }
     const Side from = is_looped && packets[i].is_response() ? kRight : flow.side;
-    connections[*flow.connection].crossings.push_back({&packets[i], from});
+    connections[*flow.connection].packets.push_back({&packets[i], from});
   }
   return connections;
 }

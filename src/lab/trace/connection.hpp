@@ -15,31 +15,31 @@ struct Endpoint {
   auto operator<=>(const Endpoint&) const = default;
 };
 
-/// The end that speaks first is on the left.
+/// The end that sends first is on the left.
 enum Side : std::uint8_t { kLeft, kRight };
 
 constexpr Side opposite(Side side) { return side == kLeft ? kRight : kLeft; }
 
 /// Where a packet falls in its sender's sequence.
-enum class Turn : std::uint8_t {
+enum class Ordering : std::uint8_t {
   in_order,
-  late,           ///< Overtaken on the way.
-  duplicate,      ///< Copied on the way.
-  retransmitted,  ///< Sent again.
-  stray,          ///< An answer to a PSN that has not been sent.
+  out_of_order,    ///< Overtaken on the way.
+  duplicate,       ///< Copied on the way.
+  retransmitted,   ///< Sent again.
+  unexpected_psn,  ///< A response to a PSN that has not been sent.
 };
 
-/// A packet on its way from one end to the other.
-struct Crossing {
+/// A packet, with the side that sent it and its place in that side's sequence.
+struct DirectedPacket {
   const Packet* packet;
   Side from;
-  Turn turn = Turn::in_order;
+  Ordering ordering = Ordering::in_order;
 };
 
 /// Two endpoints and all that passes between them, the CM's messages about them included.
 struct Connection {
   std::array<Endpoint, 2> ends;
-  std::vector<Crossing> crossings;
+  std::vector<DirectedPacket> packets;
 };
 
 /// Sorts packets into connections, which come in the order of their first packets.

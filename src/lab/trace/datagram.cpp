@@ -26,7 +26,7 @@ std::optional<Datagram> unwrap_udp(Bytes udp, const Gid& source, const Gid& dest
   udp = udp.first(std::min<std::size_t>(udp.size(), length));
   return Datagram{.source = source,
                   .destination = destination,
-                  .is_marked = IPTOS_ECN(traffic_class) == IPTOS_ECN_CE,
+                  .is_ecn_marked = IPTOS_ECN(traffic_class) == IPTOS_ECN_CE,
                   .size = length - wire::kUdpHeaderSize,
                   .captured = udp.subspan(wire::kUdpHeaderSize)};
 }
@@ -65,24 +65,24 @@ std::optional<Datagram> unwrap_ip(Bytes ip) {
 
 }  // namespace
 
-std::optional<Framing> Framing::of(int link_type) {
+std::optional<LinkLayer> LinkLayer::of(int link_type) {
   switch (link_type) {
     case DLT_EN10MB:
-      return Framing{14, 12};
+      return LinkLayer{14, 12};
     case DLT_LINUX_SLL:
-      return Framing{16, 14};
+      return LinkLayer{16, 14};
     case DLT_LINUX_SLL2:
-      return Framing{20, 0};
+      return LinkLayer{20, 0};
     case DLT_RAW:
     case DLT_IPV4:
     case DLT_IPV6:
-      return Framing{0, 0};
+      return LinkLayer{0, 0};
     default:
       return std::nullopt;
   }
 }
 
-std::optional<Datagram> Framing::unwrap(Bytes frame) const {
+std::optional<Datagram> LinkLayer::unwrap(Bytes frame) const {
   if (header_size_ == 0) return unwrap_ip(frame);
   if (frame.size() < header_size_) return std::nullopt;
   unsigned ethertype = word_at(frame, ethertype_at_);

@@ -25,8 +25,8 @@ struct Packet {
   wire::Header header;
   std::uint32_t size = 0;  ///< Of the payload.
   Kind kind = Kind::transport;
-  bool is_marked = false;  ///< ECN says "congestion experienced".
-  bool is_cut = false;     ///< The snap length took some of its header fields, which read as zero.
+  bool is_ecn_marked = false;  ///< ECN says "congestion experienced".
+  bool is_truncated = false;   ///< The snap length cut off header fields, which read as zero.
   std::unique_ptr<wire::Mad> mad;
   std::string comment;  ///< Already printable.
 
@@ -54,7 +54,7 @@ struct Packet {
     return comment.starts_with("dropped") || comment.starts_with("corrupted");
   }
   bool is_duplicated() const { return comment.starts_with("duplicated"); }
-  bool is_held_back() const {
+  bool is_delayed() const {
     return comment.starts_with("delayed") || comment.starts_with("reordered");
   }
 };

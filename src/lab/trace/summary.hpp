@@ -14,15 +14,15 @@ struct Finding {
 
 struct Summary {
   std::string title;
-  Tone tone = Tone::plain;           ///< Of the worst that happened.
-  std::vector<std::string> traffic;  ///< A line for each end that sent any.
-  std::string counts;                ///< Of packets, and of each kind of trouble.
+  Severity severity = Severity::plain;  ///< That of the worst event.
+  std::vector<std::string> traffic;     ///< A line for each end that sent any.
+  std::string counts;                   ///< Of packets, and of each kind of trouble.
   std::vector<Finding> findings;
 };
 
-Summary summarize(const Story& story);
+Summary summarize(const Timeline& timeline);
 
 /// "17 packets in 1 connection, over 80.2 ms".
-std::string overview(const Capture& capture, std::span<const Story> stories);
+std::string overview(const Capture& capture, std::span<const Timeline> timelines);
 
 }  // namespace verbena::trace

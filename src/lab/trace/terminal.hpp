@@ -3,12 +3,12 @@
 #include <iosfwd>
 
 #include "lab/trace/capture.hpp"
-#include "lab/trace/story.hpp"
+#include "lab/trace/timeline.hpp"
 
 namespace verbena::trace {
 
-/// Prints a diagram for each story, and then the summaries, where the eye comes to rest.
-void print_diagrams(std::ostream& out, const Capture& capture, std::span<const Story> stories,
+/// Prints a diagram for each timeline, and then the summaries.
+void print_diagrams(std::ostream& out, const Capture& capture, std::span<const Timeline> timelines,
                     bool has_colour);
 
 }  // namespace verbena::trace

@@ -4,7 +4,7 @@
 #include <iostream>
 #include <set>
 
-#include "lab/trace/page.hpp"
+#include "lab/trace/html.hpp"
 #include "lab/trace/printable.hpp"
 #include "lab/trace/terminal.hpp"
 #include "os/descriptor.hpp"
@@ -20,7 +20,7 @@ Result<Qpn> parse_qpn(std::string_view typed) {
 }
 
 std::string list_qps(std::span<const Connection> connections) {
-  constexpr std::size_t kMostListed = 12;
+  constexpr std::size_t kMaxListed = 12;
   std::set<Qpn> qpns;
   for (const Connection& connection : connections) {
     for (const Endpoint& end : connection.ends) {
@@ -29,24 +29,24 @@ std::string list_qps(std::span<const Connection> connections) {
   }
   std::string list;
   for (std::size_t listed = 0; const Qpn qpn : qpns) {
-    if (listed++ == kMostListed) return text("{} and {} more", list, qpns.size() - kMostListed);
+    if (listed++ == kMaxListed) return text("{} and {} more", list, qpns.size() - kMaxListed);
     append_listed(list, text("{:#x}", qpn));
   }
   return list.empty() ? "none" : list;
 }
 
-Result<std::vector<Story>> tell_stories(const Capture& capture, std::optional<Qpn> qpn,
-                                        Grain grain) {
+Result<std::vector<Timeline>> build_timelines(const Capture& capture, std::optional<Qpn> qpn,
+                                              Granularity granularity) {
   const std::vector<Connection> connections = find_connections(capture.packets);
-  std::vector<Story> stories;
+  std::vector<Timeline> timelines;
   for (const Connection& connection : connections) {
     if (!qpn || connection.ends[kLeft].qpn == qpn || connection.ends[kRight].qpn == qpn)
-      stories.push_back(tell(connection, capture.length, grain));
+      timelines.push_back(build_timeline(connection, capture.length, granularity));
   }
-  if (qpn && stories.empty())
+  if (qpn && timelines.empty())
     return refuse(ENOENT, "{} has no QP {:#x}; it has {}", capture.name, *qpn,
                   list_qps(connections));
-  return stories;
+  return timelines;
 }
 
 bool wants_colour() {
@@ -57,15 +57,15 @@ bool wants_colour() {
   return isatty(STDOUT_FILENO) == 1 && variable("NO_COLOR").empty() && variable("TERM") != "dumb";
 }
 
-Result<> save_page(const std::string& path, const Capture& capture,
-                   std::span<const Story> stories) {
+Result<> save_html(const std::string& path, const Capture& capture,
+                   std::span<const Timeline> timelines) {
   // Whichever capture it is: with two names on the command line, they are easily swapped.
   if (is_capture(path))
     return refuse(EEXIST, "{} is a capture; give --html another file to write", printable(path));
   const std::string writing = "write " + printable(path);
   std::ofstream file{path};
   if (!file) return os::failed_to(writing);
-  write_page(file, capture, stories);
+  write_html(file, capture, timelines);
   if (!file.flush()) return os::failed_to(writing);
   return {};
 }
@@ -79,15 +79,16 @@ Result<> draw(const Options& options) {
     only = qpn;
   }
   VERBENA_TRY(capture, read_capture(options.capture));
-  VERBENA_TRY(stories,
-              tell_stories(capture, only, options.each_packet ? Grain::packets : Grain::messages));
+  VERBENA_TRY(timelines,
+              build_timelines(capture, only,
+                              options.each_packet ? Granularity::packets : Granularity::messages));
 
-  if (!options.page) {
-    print_diagrams(std::cout, capture, stories, wants_colour());
-  } else if (options.page->empty()) {
-    write_page(std::cout, capture, stories);
+  if (!options.html_path) {
+    print_diagrams(std::cout, capture, timelines, wants_colour());
+  } else if (options.html_path->empty()) {
+    write_html(std::cout, capture, timelines);
   } else {
-    return save_page(*options.page, capture, stories);
+    return save_html(*options.html_path, capture, timelines);
   }
   if (!std::cout.flush()) return os::failed_to("write to standard output");
   return {};

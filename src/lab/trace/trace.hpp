@@ -4,14 +4,14 @@
 
 #include "base/result.hpp"
 
-/// `verbena trace`. Packets are read (capture), sorted by whose they are (connection), followed
-/// through time (story), put into words (caption, summary) and drawn (terminal, page).
+/// `verbena trace`. Packets are read (capture), grouped (connection), turned into events
+/// (timeline), described (caption, summary) and drawn (terminal, html).
 namespace verbena::trace {
 
 struct Options {
   std::string capture;
-  std::optional<std::string> page;  ///< Where to write HTML. An empty path is standard output.
-  std::optional<std::string> qpn;   ///< As the user typed it.
+  std::optional<std::string> html_path;  ///< Where to write HTML. An empty path is standard output.
+  std::optional<std::string> qpn;        ///< As the user typed it.
   bool each_packet = false;
 };
 

@@ -1,4 +1,4 @@
-#include "lab/trace/words.hpp"
+#include "lab/trace/describe.hpp"
 
 #include "base/text.hpp"
 
@@ -7,13 +7,13 @@ namespace {
 
 using MadKind = wire::Mad::Kind;
 
-struct NakWords {
+struct NakDescription {
   const char* meaning;
   const char* consequence;
 };
 
 /// In the order of wire::Nak.
-constexpr NakWords kNakWords[] = {
+constexpr NakDescription kNakDescriptions[] = {
     {"sequence error", ""},
     {"invalid request",
      "The work request fails with status 9, IBV_WC_REM_INV_REQ_ERR. Check the size of the "
@@ -26,19 +26,20 @@ constexpr NakWords kNakWords[] = {
      "receive that the peer posted."},
 };
 
-const NakWords* words_of_nak(wire::Syndrome syndrome) {
+const NakDescription* describe_nak(wire::Syndrome syndrome) {
   const auto code = static_cast<std::size_t>(syndrome.nak_code());
-  const bool is_known = syndrome.kind() == wire::Syndrome::Kind::nak && code < std::size(kNakWords);
-  return is_known ? &kNakWords[code] : nullptr;
+  const bool is_known =
+      syndrome.kind() == wire::Syndrome::Kind::nak && code < std::size(kNakDescriptions);
+  return is_known ? &kNakDescriptions[code] : nullptr;
 }
 
-std::string name_of_answer(const Packet& packet) {
-  if (packet.is_cut) return "ACK or NAK";
+std::string name_of_acknowledge(const Packet& packet) {
+  if (packet.is_truncated) return "ACK or NAK";
   if (!packet.is_nak()) return "ACK";
   if (packet.is_rnr_nak()) return "RNR NAK: receiver not ready";
   const wire::Syndrome syndrome = packet.header.syndrome;
-  const NakWords* const words = words_of_nak(syndrome);
-  return words ? text("NAK: {}", words->meaning) : text("NAK: syndrome {:#x}", syndrome.raw);
+  const NakDescription* const nak = describe_nak(syndrome);
+  return nak ? text("NAK: {}", nak->meaning) : text("NAK: syndrome {:#x}", syndrome.raw);
 }
 
 std::string name_of_transport(const Packet& packet) {
@@ -61,7 +62,7 @@ std::string name_of_transport(const Packet& packet) {
     case atomic_acknowledge:
       return "ATOMIC ACK";
     default:
-      return name_of_answer(packet);
+      return name_of_acknowledge(packet);
   }
 }
 
@@ -140,7 +141,7 @@ std::string fields_of_transport(const Packet& packet) {
   if (traits.operation == atomic_acknowledge) add(text("was {:#x}", header.original));
   if (traits.trailer == wire::Trailer::immediate) add(text("immediate {:#x}", header.trailer));
   if (traits.trailer == wire::Trailer::invalidate) add(text("invalidate {:#x}", header.trailer));
-  if (packet.is_rnr_nak()) add("wait " + span_of_time(header.syndrome.rnr_delay()));
+  if (packet.is_rnr_nak()) add("wait " + format_duration(header.syndrome.rnr_delay()));
   return fields;
 }
 
@@ -183,15 +184,15 @@ std::string name_of(const Endpoint& endpoint) {
 }
 
 std::string fields_of(const Packet& packet) {
-  if (packet.is_cut) return "headers cut by the snap length";
+  if (packet.is_truncated) return "headers cut by the snap length";
   if (packet.mad) return fields_of_mad(*packet.mad);
   return packet.kind == Packet::Kind::transport ? fields_of_transport(packet) : "";
 }
 
 std::string consequence_of(const Packet& packet) {
   if (packet.is_fatal_nak()) {
-    const NakWords* const words = words_of_nak(packet.header.syndrome);
-    return words ? words->consequence : "The work request fails.";
+    const NakDescription* const nak = describe_nak(packet.header.syndrome);
+    return nak ? nak->consequence : "The work request fails.";
   }
   if (!packet.mad) return {};
   if (packet.mad->kind() == MadKind::rej) return "The program gets RDMA_CM_EVENT_REJECTED.";
@@ -202,7 +203,7 @@ std::string consequence_of(const Packet& packet) {
   return {};
 }
 
-std::string span_of_time(Duration duration) {
+std::string format_duration(Duration duration) {
   const double milliseconds = in_milliseconds(duration);
   if (duration < 1ms) return text("{:.0f} µs", milliseconds * 1000);
   if (duration < 1s) return text("{:.4g} ms", milliseconds);

@@ -5,13 +5,13 @@
 namespace verbena::trace {
 
 /// A request that has yet to get its answer.
-struct Wait {
+struct PendingRequest {
   const Packet* request = nullptr;
   unsigned attempts = 1;
   const Packet* nak = nullptr;  ///< What its last attempt got instead, if anything.
-  Duration quiet_since{};       ///< The time of the last packet that could have moved it on.
+  Duration idle_since{};        ///< The time of the last packet that could have advanced it.
 
-  bool is_for_receiver() const { return nak != nullptr && nak->is_rnr_nak(); }
+  bool got_rnr_nak() const { return nak != nullptr && nak->is_rnr_nak(); }
 };
 
 }  // namespace verbena::trace

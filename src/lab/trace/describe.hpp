@@ -22,10 +22,10 @@ std::string name_of(const Endpoint& endpoint);
 /// What the headers behind the BTH say, such as "rkey 0x1f2, address 0x7f00"; or nothing.
 std::string fields_of(const Packet& packet);
 
-/// If the packet is an error for good, what the program sees and where to look; or nothing.
+/// If the packet is a fatal error, what the program sees and where to look; or nothing.
 std::string consequence_of(const Packet& packet);
 
 /// "640 µs", "67.1 ms", "2.15 s".
-std::string span_of_time(Duration duration);
+std::string format_duration(Duration duration);
 
 }  // namespace verbena::trace

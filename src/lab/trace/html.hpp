@@ -3,11 +3,11 @@
 #include <iosfwd>
 
 #include "lab/trace/capture.hpp"
-#include "lab/trace/story.hpp"
+#include "lab/trace/timeline.hpp"
 
 namespace verbena::trace {
 
 /// Writes one HTML page that has no scripts and loads nothing.
-void write_page(std::ostream& out, const Capture& capture, std::span<const Story> stories);
+void write_html(std::ostream& out, const Capture& capture, std::span<const Timeline> timelines);
 
 }  // namespace verbena::trace

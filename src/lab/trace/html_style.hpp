@@ -4,8 +4,8 @@
 
 namespace verbena::trace {
 
-/// Each row is a grid of time, lane and words. The lane's two borders are the lifelines.
-inline constexpr std::string_view kPageStyle = R"css(
+/// Each row is a grid of time, lane and text. The lane's two borders are the lifelines.
+inline constexpr std::string_view kHtmlStyle = R"css(
 :root {
   color-scheme: light dark;
   --paper: #f7f6f3; --card: #fff; --ink: #23222a; --faint: #6d6b78; --rule: #dddae2;
@@ -18,13 +18,13 @@ inline constexpr std::string_view kPageStyle = R"css(
     --violet: #b3a0f5; --amber: #e8b15c; --red: #f5848c; --green: #6cc79a;
   }
 }
-.quiet { --tone: var(--faint); }
-.plain { --tone: var(--ink); }
-.management { --tone: var(--violet); }
-.warning { --tone: var(--amber); }
-.failure { --tone: var(--red); }
-article.plain { --tone: var(--green); }
-* { box-sizing: border-box; --tint: color-mix(in srgb, var(--tone) 10%, transparent); }
+.quiet { --severity: var(--faint); }
+.plain { --severity: var(--ink); }
+.management { --severity: var(--violet); }
+.warning { --severity: var(--amber); }
+.failure { --severity: var(--red); }
+article.plain { --severity: var(--green); }
+* { box-sizing: border-box; --tint: color-mix(in srgb, var(--severity) 10%, transparent); }
 
 body {
   max-width: 74rem; margin: 0 auto; padding: 2.5rem 1.5rem 4rem; overflow-wrap: anywhere;
@@ -43,7 +43,7 @@ article { margin: .6rem 0; padding: .8rem 1rem .8rem 2.2rem; color: var(--faint)
 h2 { color: var(--ink); font: 600 14px/1.6 var(--mono); }
 h2::before {
   content: ""; float: left; width: 9px; height: 9px; margin: 7px 0 0 -1.2rem;
-  border-radius: 50%; background: var(--tone);
+  border-radius: 50%; background: var(--severity);
 }
 .counts { color: var(--ink); }
 .finding { max-width: 54rem; margin-top: .6rem; color: var(--ink); }
@@ -56,7 +56,7 @@ time, .about { color: var(--faint); font: 12px/1.7 var(--mono); }
 .about { align-self: center; padding: .2rem 1rem; }
 .chip {
   display: inline-block; padding: 0 .45rem; border-radius: 4px;
-  background: var(--tint); color: var(--tone);
+  background: var(--tint); color: var(--severity);
 }
 .ends {
   position: sticky; top: 0; z-index: 1; padding: .6rem 0;
@@ -68,7 +68,7 @@ time, .about { color: var(--faint); font: 12px/1.7 var(--mono); }
 
 .lane {
   position: relative; border: solid var(--rule); border-width: 0 2px;
-  color: var(--tone); font-size: 13px; text-align: center;
+  color: var(--severity); font-size: 13px; text-align: center;
 }
 .arrow { display: grid; align-content: center; min-height: 38px; padding-bottom: 14px; }
 .arrow::before, .arrow::after { content: ""; position: absolute; top: calc(50% + 5px); }
@@ -84,7 +84,7 @@ time, .about { color: var(--faint); font: 12px/1.7 var(--mono); }
 .lost.left::after { left: 14%; }
 .interlude { background: var(--tint); }
 .interlude .lane {
-  padding: .7rem 1.25rem; border-style: dotted; border-color: var(--tone); text-wrap: balance;
+  padding: .7rem 1.25rem; border-style: dotted; border-color: var(--severity); text-wrap: balance;
 }
 
 summary { position: relative; cursor: pointer; list-style: none; }
@@ -96,7 +96,7 @@ summary::before {
 [open] > summary::before { rotate: 45deg; }
 summary:hover, details[open] { background: color-mix(in srgb, var(--violet) 6%, transparent); }
 details > div .lane { min-height: 30px; font-size: 11.5px; }
-details > .plain:not(summary) { --tone: var(--faint); }
+details > .plain:not(summary) { --severity: var(--faint); }
 :target { outline: 2px solid var(--violet); outline-offset: -2px; scroll-margin-top: 40vh; }
 section:target { outline: 0; scroll-margin-top: 1rem; }
 
