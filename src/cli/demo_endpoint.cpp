@@ -16,7 +16,7 @@ namespace {
 constexpr std::uint32_t kDepth = 128;
 constexpr int kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
 
-Result<> succeeded(bool has_succeeded, std::string_view what) {
+Result<> check_call(bool has_succeeded, std::string_view what) {
   if (has_succeeded) return {};
   return os::failed_to(what);
 }
@@ -27,18 +27,18 @@ Result<> DemoEndpoint::create_queues() {
   if (VERB(ibv_get_device_list) == nullptr)
     return refuse(ENOENT, "the library is not loaded; use verbena demo");
   ibv_device** const devices = VERB(ibv_get_device_list)(nullptr);
-  VERBENA_CHECK(succeeded(devices != nullptr, "list the devices"));
+  VERBENA_CHECK(check_call(devices != nullptr, "list the devices"));
   context_ = VERB(ibv_open_device)(devices[0]);
   VERB(ibv_free_device_list)(devices);
-  VERBENA_CHECK(succeeded(context_ != nullptr, "open the device"));
+  VERBENA_CHECK(check_call(context_ != nullptr, "open the device"));
 
   ibv_pd* const pd = VERB(ibv_alloc_pd)(context_);
   region_ = VERB(ibv_reg_mr)(pd, buffer_.data(), buffer_.size(), kAccess);
   cq_ = VERB(ibv_create_cq)(context_, 2 * kDepth, nullptr, nullptr, 0);
-  ibv_qp_init_attr wanted{
+  ibv_qp_init_attr init_attributes{
       .send_cq = cq_, .recv_cq = cq_, .cap = {kDepth, kDepth, 1, 1, 0}, .qp_type = IBV_QPT_RC};
-  qp_ = VERB(ibv_create_qp)(pd, &wanted);
-  return succeeded(region_ != nullptr && qp_ != nullptr, "create a queue pair");
+  qp_ = VERB(ibv_create_qp)(pd, &init_attributes);
+  return check_call(region_ != nullptr && qp_ != nullptr, "create a queue pair");
 }
 
 Result<> DemoEndpoint::connect() {
@@ -74,41 +74,41 @@ Result<> DemoEndpoint::connect() {
                           IBV_QP_MAX_QP_RD_ATOMIC}}) {
     attributes.qp_state = state;
     VERBENA_CHECK(
-        succeeded(VERB(ibv_modify_qp)(qp_, &attributes, IBV_QP_STATE | mask) == 0, "connect"));
+        check_call(VERB(ibv_modify_qp)(qp_, &attributes, IBV_QP_STATE | mask) == 0, "connect"));
   }
-  return meet();
+  return barrier();
 }
 
-ibv_sge DemoEndpoint::describe(std::size_t offset, std::uint32_t size) {
+ibv_sge DemoEndpoint::make_sge(std::size_t offset, std::uint32_t size) {
   return {reinterpret_cast<std::uintptr_t>(&buffer_[offset]), size, region_->lkey};
 }
 
 Result<> DemoEndpoint::post_send(ibv_wr_opcode opcode, std::size_t offset, std::uint32_t size,
                                  bool is_signaled) {
-  ibv_sge data = describe(offset, size);
+  ibv_sge data = make_sge(offset, size);
   ibv_send_wr request{.sg_list = &data,
                       .num_sge = 1,
                       .opcode = opcode,
                       .send_flags = is_signaled ? unsigned{IBV_SEND_SIGNALED} : 0};
   request.wr.rdma = {peer_.buffer + offset, peer_.rkey};
-  ibv_send_wr* refused = nullptr;
-  return succeeded(ibv_post_send(qp_, &request, &refused) == 0, "post a send");
+  ibv_send_wr* bad_request = nullptr;
+  return check_call(ibv_post_send(qp_, &request, &bad_request) == 0, "post a send");
 }
 
 Result<> DemoEndpoint::post_receive(std::size_t offset, std::uint32_t size) {
-  ibv_sge data = describe(offset, size);
+  ibv_sge data = make_sge(offset, size);
   ibv_recv_wr request{.sg_list = &data, .num_sge = 1};
-  ibv_recv_wr* refused = nullptr;
-  return succeeded(ibv_post_recv(qp_, &request, &refused) == 0, "post a receive");
+  ibv_recv_wr* bad_request = nullptr;
+  return check_call(ibv_post_recv(qp_, &request, &bad_request) == 0, "post a receive");
 }
 
 Result<> DemoEndpoint::await_completion() {
-  constexpr unsigned kPollsBetweenLooks = 1U << 16;
+  constexpr unsigned kPollsPerPeerCheck = 1U << 16;
   ibv_wc completion{};
   for (unsigned polls = 1; ibv_poll_cq(cq_, 1, &completion) == 0; ++polls) {
     char unread = 0;
-    if (polls % kPollsBetweenLooks == 0 &&
-        recv(meeting_.get(), &unread, 1, MSG_PEEK | MSG_DONTWAIT) == 0) {
+    if (polls % kPollsPerPeerCheck == 0 &&
+        recv(socket_.get(), &unread, 1, MSG_PEEK | MSG_DONTWAIT) == 0) {
       return refuse(ECONNRESET, "the other process has ended");
     }
   }
@@ -119,14 +119,14 @@ Result<> DemoEndpoint::await_completion() {
 }
 
 Result<> DemoEndpoint::exchange(const void* ours, void* theirs, std::size_t size) {
-  if (send(meeting_.get(), ours, size, MSG_NOSIGNAL) < 0 ||
-      std::cmp_not_equal(recv(meeting_.get(), theirs, size, MSG_WAITALL), size)) {
+  if (send(socket_.get(), ours, size, MSG_NOSIGNAL) < 0 ||
+      std::cmp_not_equal(recv(socket_.get(), theirs, size, MSG_WAITALL), size)) {
     return refuse(ECONNRESET, "the other process has ended");
   }
   return {};
 }
 
-Result<> DemoEndpoint::meet() {
+Result<> DemoEndpoint::barrier() {
   char token = 0;
   return exchange(&token, &token, 1);
 }

@@ -12,9 +12,9 @@ namespace verbena {
 /// One end of an RC connection, as an ordinary verbs program makes it.
 class DemoEndpoint {
  public:
-  /// `meeting` is a stream socket to the process at the other end.
-  DemoEndpoint(os::Descriptor meeting, std::size_t buffer_size)
-      : meeting_{std::move(meeting)}, buffer_(buffer_size) {}
+  /// `socket` is a stream socket to the process at the other end.
+  DemoEndpoint(os::Descriptor socket, std::size_t buffer_size)
+      : socket_{std::move(socket)}, buffer_(buffer_size) {}
 
   Result<> connect();
   const char* device_name() const { return context_->device->name; }
@@ -27,8 +27,8 @@ class DemoEndpoint {
   Result<> await_completion();
   std::uint64_t sends_completed() const { return sends_completed_; }
   std::uint64_t receives_completed() const { return receives_completed_; }
-  /// Waits until the peer has come here too.
-  Result<> meet();
+  /// Waits until the peer has called it too.
+  Result<> barrier();
 
  private:
   struct Address {
@@ -41,9 +41,9 @@ class DemoEndpoint {
 
   Result<> create_queues();
   Result<> exchange(const void* ours, void* theirs, std::size_t size);
-  ibv_sge describe(std::size_t offset, std::uint32_t size);
+  ibv_sge make_sge(std::size_t offset, std::uint32_t size);
 
-  os::Descriptor meeting_;
+  os::Descriptor socket_;
   std::vector<std::uint8_t> buffer_;
   ibv_context* context_ = nullptr;
   ibv_mr* region_ = nullptr;

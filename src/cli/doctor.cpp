@@ -16,12 +16,12 @@
 namespace verbena {
 namespace {
 
-/// What was found, or what is wrong and how to mend it.
-using Finding = Result<std::string>;
+/// What was found, or what is wrong and how to fix it.
+using CheckResult = Result<std::string>;
 
-Finding find_library(const Settings& /*settings*/) { return preloadable_library(); }
+CheckResult find_library(const Settings& /*settings*/) { return preloadable_library(); }
 
-Finding find_devices(const Settings& settings) {
+CheckResult find_devices(const Settings& settings) {
   VERBENA_TRY(ports, describe_ports(settings));
   std::string list;
   for (const Port& port : ports)
@@ -32,25 +32,25 @@ Finding find_devices(const Settings& settings) {
   return list;
 }
 
-Finding try_shared_memory(const Settings& /*settings*/) {
+CheckResult try_shared_memory(const Settings& /*settings*/) {
   VERBENA_TRY(file, os::make_sealed_memory("verbena-doctor", Mailbox::kFileSize));
   VERBENA_CHECK(os::map<Ring>(file.get()));
   return "sealed memfds work";
 }
 
-Finding try_daemon(const Settings& settings) {
+CheckResult try_daemon(const Settings& settings) {
   VERBENA_TRY(root, control::find_tree(settings, false));
   return text("it starts, and keeps sysfs in {}",
               std::filesystem::path{root}.parent_path().string());
 }
 
-Finding try_memory_map(const Settings& /*settings*/) {
+CheckResult try_memory_map(const Settings& /*settings*/) {
   static std::uint64_t word = 0;
   VERBENA_CHECK(os::check_mapped(reinterpret_cast<std::uintptr_t>(&word), sizeof word, true));
   return "/proc can say whether memory is mapped";
 }
 
-Finding try_safe_copy(const Settings& /*settings*/) {
+CheckResult try_safe_copy(const Settings& /*settings*/) {
   const std::uint8_t from = 1;
   std::uint8_t to = 0;
   if (os::try_read(&from, {&to, 1})) return "process_vm_readv works";
@@ -59,14 +59,14 @@ Finding try_safe_copy(const Settings& /*settings*/) {
                 "the container's seccomp profile");
 }
 
-Finding find_librdmacm(const Settings& /*settings*/) {
+CheckResult find_librdmacm(const Settings& /*settings*/) {
   if (dlopen("librdmacm.so.1", RTLD_LAZY) != nullptr) return "it is installed";
   return refuse(
       ENOENT,
       "it is not on the library path; programs that connect with it need the package librdmacm1");
 }
 
-Finding count_processors(const Settings& /*settings*/) {
+CheckResult count_processors(const Settings& /*settings*/) {
   cpu_set_t allowed;
   const int count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                         ? CPU_COUNT(&allowed)
@@ -77,7 +77,7 @@ Finding count_processors(const Settings& /*settings*/) {
       "there is one, so two programs that poll take turns and are slow; give the job another");
 }
 
-Finding try_roce_port(const Settings& settings) {
+CheckResult try_roce_port(const Settings& settings) {
   VERBENA_TRY(ports, describe_ports(settings));
   const GidEntry& first = ports[0].gids[0];
   if (settings.link != LinkKind::roce) return "this link does not use it";
@@ -85,7 +85,7 @@ Finding try_roce_port(const Settings& settings) {
   return text("it is free on {}", to_string(first.gid));
 }
 
-Finding try_offloads(const Settings& /*settings*/) {
+CheckResult try_offloads(const Settings& /*settings*/) {
   VERBENA_TRY(socket, os::make_udp_socket(AF_INET));
   if (os::set_option(socket, SOL_UDP, UDP_SEGMENT, 1024) &&
       os::set_option(socket, SOL_UDP, UDP_GRO, 1))
@@ -95,7 +95,7 @@ Finding try_offloads(const Settings& /*settings*/) {
                 "5.0 or later");
 }
 
-Finding measure_buffers(const Settings& /*settings*/) {
+CheckResult measure_buffers(const Settings& /*settings*/) {
   constexpr int kWanted = 4 * MiB;
   VERBENA_TRY(socket, os::make_udp_socket(AF_INET));
   os::set_option(socket, SOL_SOCKET, SO_RCVBUF, kWanted);
@@ -108,7 +108,7 @@ Finding measure_buffers(const Settings& /*settings*/) {
                 granted / 1024, kWanted);
 }
 
-Finding count_descriptors(const Settings& /*settings*/) {
+CheckResult count_descriptors(const Settings& /*settings*/) {
   constexpr rlim_t kWanted = 2048;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -117,7 +117,7 @@ Finding count_descriptors(const Settings& /*settings*/) {
                 limit.rlim_max, kWanted);
 }
 
-Finding list_networks(const Settings& /*settings*/) {
+CheckResult list_networks(const Settings& /*settings*/) {
   VERBENA_TRY(interfaces, os::list_interfaces());
   std::string list;
   for (const os::Interface& each : interfaces) {
@@ -131,7 +131,7 @@ Finding list_networks(const Settings& /*settings*/) {
 
 struct Check {
   const char* subject;
-  Finding (*run)(const Settings&);
+  CheckResult (*run)(const Settings&);
   bool is_essential = false;
 };
 
@@ -153,17 +153,17 @@ constexpr auto kChecks = std::to_array<Check>({
 
 }  // namespace
 
-int examine_machine(const Settings& settings) {
+int run_doctor(const Settings& settings) {
   bool can_run = true;
   for (const auto& [subject, run, is_essential] : kChecks) {
-    const Finding finding = run(settings);
+    const CheckResult result = run(settings);
     std::puts(text("{:<8}{:<16}{}",
-                   finding        ? "ok"
+                   result         ? "ok"
                    : is_essential ? "FAILED"
                                   : "note",
-                   subject, finding ? *finding : finding.error().reason)
+                   subject, result ? *result : result.error().reason)
                   .c_str());
-    can_run = can_run && (finding || !is_essential);
+    can_run = can_run && (result || !is_essential);
   }
   return can_run ? EXIT_SUCCESS : EXIT_FAILURE;
 }

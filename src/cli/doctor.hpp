@@ -4,8 +4,8 @@
 
 namespace verbena {
 
-/// Prints what this machine allows, and how to mend what it does not. Returns an exit status:
+/// Prints what this machine allows, and how to fix what it does not. Returns an exit status:
 /// failure if programs could not run with these settings.
-int examine_machine(const Settings& settings);
+int run_doctor(const Settings& settings);
 
 }  // namespace verbena

@@ -4,8 +4,8 @@
 
 namespace verbena {
 
-/// Gives rules to all the programs of a fabric, or with "clear" takes all theirs away. It returns
-/// once they hold, and prints those that it has been given so far.
-Result<> change_faults(const std::string& fabric, const std::string& written);
+/// Adds rules to all the programs of a fabric, or with "clear" removes all their rules. It returns
+/// once the change is in effect, and prints the rules added so far.
+Result<> change_faults(const std::string& fabric, const std::string& input);
 
 }  // namespace verbena

@@ -15,24 +15,25 @@ using Number = std::uint64_t;
 
 constexpr std::size_t kQpsInTop = 20;
 
-void say(const std::string& line) { std::puts(line.c_str()); }
-void say_json(const Json& document) {
-  say(document.dump(2, ' ', false, Json::error_handler_t::replace));
+void print_line(const std::string& line) { std::puts(line.c_str()); }
+void print_json(const Json& document) {
+  print_line(document.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-/// As the field is usually written.
-std::string show(std::string_view key, const Json& value) {
+/// Formats a value in the usual way for its field.
+std::string format_value(std::string_view key, const Json& value) {
   if (value.is_string()) return trace::printable(value.get_ref<const std::string&>());
   if (key.ends_with("qpn") || key.ends_with("psn") || key == "qkey")
     return text("{:#x}", value.get<Number>());
   return value.dump();
 }
-std::string field(const Json& object, const char* key) { return show(key, object[key]); }
+std::string field(const Json& object, const char* key) { return format_value(key, object[key]); }
 
 std::string list_fields(const Json& object, bool with_zeros) {
   std::string list;
   for (const auto& [key, value] : object.items()) {
-    if (with_zeros || value != 0) append_listed(list, text("{}={}", key, show(key, value)), " ");
+    if (with_zeros || value != 0)
+      append_listed(list, text("{}={}", key, format_value(key, value)), " ");
   }
   return list;
 }
@@ -48,20 +49,20 @@ std::string name_of(const Json& process) {
 }
 
 void print_process(const Json& process) {
-  say(text("\n{}{}", name_of(process),
-           process["responding"].get<bool>() ? "" : " does not answer; it may be stopped"));
-  for (const Json& rule : process["faults"]) say("  fault " + show("", rule));
+  print_line(text("\n{}{}", name_of(process),
+                  process["responding"].get<bool>() ? "" : " does not answer; it may be stopped"));
+  for (const Json& rule : process["faults"]) print_line("  fault " + format_value("", rule));
   for (const Json& device : process["devices"]) {
     const std::string counters = list_fields(device["counters"], false);
-    say(text("  {}{}: {}", field(device, "name"),
-             device.contains("state")
-                 ? text(" ({}, {}, {}, MTU {})", field(device, "link"), field(device, "state"),
-                        field(device, "address"), field(device, "mtu"))
-                 : "",
-             counters.empty() ? "no traffic" : counters));
+    print_line(text("  {}{}: {}", field(device, "name"),
+                    device.contains("state") ? text(" ({}, {}, {}, MTU {})", field(device, "link"),
+                                                    field(device, "state"),
+                                                    field(device, "address"), field(device, "mtu"))
+                                             : "",
+                    counters.empty() ? "no traffic" : counters));
   }
   const auto row = [](auto... cells) {
-    say(text("  {:<10}{:<13}{:<7}{:<34}{:>8}{:>10}{:>9}", cells...));
+    print_line(text("  {:<10}{:<13}{:<7}{:<34}{:>8}{:>10}{:>9}", cells...));
   };
   if (!process["qps"].empty()) row("QP", "TYPE", "STATE", "PEER", "SENDS", "RECEIVES", "RESENT");
   for (const Json& qp : process["qps"]) {
@@ -104,28 +105,28 @@ void print_rates(const Json& before, const Json& after, const char* part, double
              rate("receives_completed"), rate("retransmissions"), rate("rnr_naks_received")));
   }
   if (lines.empty()) return;
-  say(text("\n{:<44}{:>10}{:>10}{:>11}{:>11}{:>10}{:>8}", "", "OUT MB/s", "IN MB/s", "SENDS/s",
-           "RECEIVES/s", "RESENT/s", "RNR/s"));
+  print_line(text("\n{:<44}{:>10}{:>10}{:>11}{:>11}{:>10}{:>8}", "", "OUT MB/s", "IN MB/s",
+                  "SENDS/s", "RECEIVES/s", "RESENT/s", "RNR/s"));
   for (std::size_t shown = 0; const auto& [bytes, line] : lines) {
-    if (shown++ == kQpsInTop) return say(text("and {} quieter", lines.size() - kQpsInTop));
-    say(line);
+    if (shown++ == kQpsInTop) return print_line(text("and {} quieter", lines.size() - kQpsInTop));
+    print_line(line);
   }
 }
 
 void print_heading(const Json& document) {
   const std::size_t count = document["processes"].size();
-  say(text("Fabric {}: {} with a device open", field(document, "fabric"),
-           count == 0   ? "no process"
-           : count == 1 ? "1 process"
-                        : text("{} processes", count)));
+  print_line(text("Fabric {}: {} with a device open", field(document, "fabric"),
+                  count == 0   ? "no process"
+                  : count == 1 ? "1 process"
+                               : text("{} processes", count)));
 }
 
 void print_context(const Json& qp) {
   for (const auto& [key, value] : qp.items()) {
     const std::string shown = value.is_object() ? list_fields(value, key != "counters")
                               : value.is_null() ? ""
-                                                : show(key, value);
-    if (key != "qpn" && !shown.empty()) say(text("  {:<16}{}", key, shown));
+                                                : format_value(key, value);
+    if (key != "qpn" && !shown.empty()) print_line(text("  {:<16}{}", key, shown));
   }
 }
 
@@ -133,7 +134,7 @@ void print_context(const Json& qp) {
 
 Result<> print_status(const std::string& fabric, bool as_json) {
   VERBENA_TRY(document, survey_fabric(fabric));
-  if (as_json) return say_json(document), Result<>{};
+  if (as_json) return print_json(document), Result<>{};
   print_heading(document);
   for (const Json& process : document["processes"]) print_process(process);
   return {};
@@ -148,8 +149,8 @@ Result<> print_qp(const std::string& fabric, const std::string& number, bool as_
   for (const Json& process : document["processes"]) {
     for (const Json& qp : process["qps"]) {
       if (qp["qpn"] != *qpn) continue;
-      if (as_json) return say_json(qp), Result<>{};
-      say(text("QP {:#x} of {}", *qpn, name_of(process)));
+      if (as_json) return print_json(qp), Result<>{};
+      print_line(text("QP {:#x} of {}", *qpn, name_of(process)));
       print_context(qp);
       return {};
     }

@@ -53,11 +53,11 @@ bool is_first_in_namespace() { return getpid() == 1; }
 
 /// When we end, so does a daemon that started in our PID namespace. A peer in another one is
 /// usually about to finish too, and is given a moment to.
-void let_peers_finish(const std::string& fabric) {
-  constexpr Duration kPatience = 3s;
+void wait_for_peers(const std::string& fabric) {
+  constexpr Duration kPeerExitTimeout = 3s;
   auto daemon = control::Client::open_existing(fabric);
   if (!daemon || os::peer_credentials(daemon->fd()).value_or(ucred{}).pid == 0) return;
-  for (const Instant end = os::now() + kPatience;
+  for (const Instant end = os::now() + kPeerExitTimeout;
        os::now() < end && daemon->survey().value_or(control::Reply{}).members.any();) {
     std::this_thread::sleep_for(10ms);
   }
@@ -69,12 +69,12 @@ Result<int> run_as_child(const Settings& settings, const std::vector<std::string
     VERBENA_TRY(started, TrafficCount::start());
     traffic = std::move(started);
   }
-  VERBENA_TRY(status, supervise(program));
+  VERBENA_TRY(status, run_and_wait(program));
   const bool has_traffic = !settings.expect_traffic || traffic->report();
   const bool is_clean = !settings.strict || traffic->report_misuse();
   traffic.reset();
-  if (is_first_in_namespace()) let_peers_finish(settings.fabric);
-  if (WIFSIGNALED(status)) return die_by(WTERMSIG(status));
+  if (is_first_in_namespace()) wait_for_peers(settings.fabric);
+  if (WIFSIGNALED(status)) return exit_with_signal(WTERMSIG(status));
   if (WEXITSTATUS(status) != 0) return WEXITSTATUS(status);
   return has_traffic && is_clean ? EXIT_SUCCESS : EXIT_FAILURE;
 }
@@ -90,14 +90,14 @@ std::string shell_quoted(std::string_view value) {
 
 Result<int> launch(const Settings& settings, const std::vector<std::string>& program) {
   VERBENA_TRY(variables, environment_for(settings));
-  // The whole run is judged once. A `verbena run` inside it adds to the count, unjudged.
+  // Traffic is checked once, for the whole run. A nested `verbena run` only adds to the count.
   variables["VERBENA_EXPECT_TRAFFIC"].clear();
   for (const auto& [name, value] : variables) {
     value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), 1);
   }
   return settings.expect_traffic || settings.strict || is_first_in_namespace()
              ? run_as_child(settings, program)
-             : become(program);
+             : exec_program(program);
 }
 
 Result<> print_exports(const Settings& settings) {

@@ -5,9 +5,9 @@
 namespace verbena {
 
 /// The exit status for a failure of ours and not the program's, as with env and timeout.
-inline constexpr int kOurFailure = 125;
+inline constexpr int kLauncherFailure = 125;
 
-/// Becomes the program. To judge its traffic or strictness, or as the first process of a PID
+/// Execs the program. To check its traffic or --strict errors, or as the first process of a PID
 /// namespace, it runs it as a child instead. Returns an exit status.
 Result<int> launch(const Settings& settings, const std::vector<std::string>& program);
 

@@ -13,7 +13,7 @@
 namespace verbena {
 namespace {
 
-/// Options are laid over the VERBENA_* variables, and then read as those are.
+/// Options override the VERBENA_* variables, and are then parsed in the same way.
 class AdapterOptions {
  public:
   void add_to(CLI::App& command) {
@@ -151,7 +151,7 @@ Result<int> run_command_line(int argc, char** argv) {
   try {
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kOurFailure;
+    return app.exit(error) == 0 ? 0 : kLauncherFailure;
   }
   if (has_program)
     program.insert(program.end(), program.empty() ? dashes + 1 : dashes, argv + argc);
@@ -161,7 +161,7 @@ Result<int> run_command_line(int argc, char** argv) {
   if (trace.parsed()) return trace.run().map([] { return 0; });
   VERBENA_TRY(settings, options.settings());
   if (live.parsed()) return live.run(settings.fabric).map([] { return 0; });
-  if (doctor->parsed()) return examine_machine(settings);
+  if (doctor->parsed()) return run_doctor(settings);
   if (env->parsed()) return print_exports(settings).map([] { return 0; });
   return launch(settings, demo->parsed() ? demo_command() : program);
 }
@@ -172,8 +172,8 @@ Result<int> run_command_line(int argc, char** argv) {
 int main(int argc, char** argv) try {
   const auto status = verbena::run_command_line(argc, argv);
   if (!status) verbena::os::print_error_line("verbena: " + status.error().reason);
-  return status.value_or(verbena::kOurFailure);
+  return status.value_or(verbena::kLauncherFailure);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "verbena: %s\n", error.what());
-  return verbena::kOurFailure;
+  return verbena::kLauncherFailure;
 }

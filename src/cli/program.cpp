@@ -15,7 +15,7 @@ constexpr int kSignaled = 128;
 
 }  // namespace
 
-int become(const std::vector<std::string>& program) {
+int exec_program(const std::vector<std::string>& program) {
   std::vector<char*> arguments;
   arguments.reserve(program.size() + 1);
   for (const std::string& argument : program)
@@ -27,7 +27,7 @@ int become(const std::vector<std::string>& program) {
   return status;
 }
 
-Result<int> supervise(const std::vector<std::string>& program) {
+Result<int> run_and_wait(const std::vector<std::string>& program) {
   sigset_t awaited;
   sigset_t before;
   sigfillset(&awaited);
@@ -41,10 +41,10 @@ Result<int> supervise(const std::vector<std::string>& program) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     std::signal(SIGCHLD, on_child);
     sigprocmask(SIG_SETMASK, &before, nullptr);
-    _exit(become(program));
+    _exit(exec_program(program));
   }
   int status = 0;
-  // As the first process of a PID namespace, we are left its orphans too.
+  // As the first process of a PID namespace, we also reap its orphans.
   for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) != child;) {
     if (ended > 0) continue;
     siginfo_t signal{};
@@ -57,14 +57,14 @@ Result<int> supervise(const std::vector<std::string>& program) {
   return status;
 }
 
-int die_by(int signal) {
+int exit_with_signal(int signal) {
   const rlimit no_core{};
   setrlimit(RLIMIT_CORE, &no_core);
   std::signal(signal, SIG_DFL);
-  sigset_t just_that;
-  sigemptyset(&just_that);
-  sigaddset(&just_that, signal);
-  sigprocmask(SIG_UNBLOCK, &just_that, nullptr);
+  sigset_t mask;
+  sigemptyset(&mask);
+  sigaddset(&mask, signal);
+  sigprocmask(SIG_UNBLOCK, &mask, nullptr);
   raise(signal);
   return kSignaled + signal;
 }

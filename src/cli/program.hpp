@@ -9,13 +9,13 @@
 namespace verbena {
 
 /// Returns only if it fails, with the status that a shell would give.
-int become(const std::vector<std::string>& program);
+int exec_program(const std::vector<std::string>& program);
 
 /// Runs the program as a child, passes signals on to it, and returns its wait status.
-Result<int> supervise(const std::vector<std::string>& program);
+Result<int> run_and_wait(const std::vector<std::string>& program);
 
-/// Ends this process as the signal ended the program. The first process of a PID namespace cannot
-/// be so ended, and gets the exit status that a shell would give.
-int die_by(int signal);
+/// Kills this process with the signal that killed the program. The first process of a PID namespace
+/// cannot be killed that way, so it returns the exit status that a shell would give.
+int exit_with_signal(int signal);
 
 }  // namespace verbena

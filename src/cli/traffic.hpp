@@ -25,7 +25,7 @@ class TrafficCount {
 
  private:
   std::unique_ptr<os::ScratchFolder> folder_;
-  std::optional<std::filesystem::path> outer_folder_;  ///< Of a count that this one is inside.
+  std::optional<std::filesystem::path> outer_folder_;  ///< That of an enclosing run.
 };
 
 }  // namespace verbena

@@ -18,7 +18,7 @@ class HostBuffer final : public Resource {
 
   void* data() const { return data_; }
 
-  Result<> check_holds(const void* address, std::size_t size) const {
+  Result<> check_contains(const void* address, std::size_t size) const {
     const Region whole{.iova = reinterpret_cast<std::uintptr_t>(data_), .length = size_};
     if (whole.contains(reinterpret_cast<std::uintptr_t>(address), size)) return {};
     return refuse(EINVAL, "{} at {} are not inside {}", counted(size, "byte"), address, label());
@@ -32,7 +32,7 @@ class HostBuffer final : public Resource {
 };
 
 /// ibv_mr_init_attr. Only the fields that `mask` names are sure to be there.
-struct RegistrationRequest {
+struct MrInitAttr {
   enum Mask : std::uint8_t { kIova = 1 << 0, kAddress = 1 << 1, kBuffer = 1 << 5 };
 
   std::size_t length;
@@ -46,15 +46,15 @@ struct RegistrationRequest {
   HostBuffer* buffer;
 };
 
-Result<ibv_mr*> register_as_asked(ibv_pd* pd, const RegistrationRequest* request) {
-  using enum RegistrationRequest::Mask;
+Result<ibv_mr*> register_from_attributes(ibv_pd* pd, const MrInitAttr* request) {
+  using enum MrInitAttr::Mask;
   VERBENA_CHECK(not_null(request));
   VERBENA_CHECK(check_mask("comp_mask", request->mask, kIova | kAddress | kBuffer));
   if ((request->mask & kAddress) == 0)
     return refuse(EINVAL, "comp_mask needs IBV_REG_MR_MASK_ADDR");
   if ((request->mask & kBuffer) != 0) {
     VERBENA_FIND(HostBuffer, buffer, request->buffer);
-    VERBENA_CHECK(buffer.check_holds(request->address, request->length));
+    VERBENA_CHECK(buffer.check_contains(request->address, request->length));
   }
   const auto address = reinterpret_cast<std::uintptr_t>(request->address);
   return register_memory(pd, request->address, request->length,
@@ -66,7 +66,7 @@ Result<ibv_mr*> register_as_asked(ibv_pd* pd, const RegistrationRequest* request
 
 VERBENA_EXPORT ibv_mr* ibv_reg_mr_ex(ibv_pd* pd, const void* attributes) {
   return pointer_verb("ibv_reg_mr_ex", [&] {
-    return register_as_asked(pd, static_cast<const RegistrationRequest*>(attributes));
+    return register_from_attributes(pd, static_cast<const MrInitAttr*>(attributes));
   });
 }
 
@@ -89,13 +89,13 @@ VERBENA_EXPORT void ibv_free_buf(void* handle) {
 
 VERBENA_EXPORT ibv_mr* ibv_reg_buf_mr(ibv_pd* pd, void* handle, void* addr, std::size_t length,
                                       int access) {
-  using enum RegistrationRequest::Mask;
-  const RegistrationRequest request{.length = length,
-                                    .access = access,
-                                    .mask = kAddress | kBuffer,
-                                    .address = addr,
-                                    .buffer = static_cast<HostBuffer*>(handle)};
-  return pointer_verb("ibv_reg_buf_mr", [&] { return register_as_asked(pd, &request); });
+  using enum MrInitAttr::Mask;
+  const MrInitAttr request{.length = length,
+                           .access = access,
+                           .mask = kAddress | kBuffer,
+                           .address = addr,
+                           .buffer = static_cast<HostBuffer*>(handle)};
+  return pointer_verb("ibv_reg_buf_mr", [&] { return register_from_attributes(pd, &request); });
 }
 
 }  // namespace verbena::front

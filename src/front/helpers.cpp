@@ -13,7 +13,7 @@
 namespace verbena::front {
 namespace {
 
-const char* nth(const auto& value, std::initializer_list<const char*> names) {
+const char* name_at(const auto& value, std::initializer_list<const char*> names) {
   const auto index = number_in<unsigned>(value);
   return index < names.size() ? names.begin()[index] : "unknown";
 }
@@ -34,63 +34,64 @@ VERBENA_EXPORT ibv_rate mult_to_ibv_rate(int mult) {
 }
 
 VERBENA_EXPORT const char* ibv_node_type_str(ibv_node_type node_type) {
-  return nth(node_type, {"unknown", "InfiniBand channel adapter", "InfiniBand switch",
-                         "InfiniBand router", "iWARP NIC", "usNIC", "usNIC UDP", "unspecified"});
+  return name_at(node_type,
+                 {"unknown", "InfiniBand channel adapter", "InfiniBand switch", "InfiniBand router",
+                  "iWARP NIC", "usNIC", "usNIC UDP", "unspecified"});
 }
 
 VERBENA_EXPORT const char* ibv_port_state_str(ibv_port_state port_state) {
-  return nth(port_state,
-             {"no state change (NOP)", "down", "init", "armed", "active", "active defer"});
+  return name_at(port_state,
+                 {"no state change (NOP)", "down", "init", "armed", "active", "active defer"});
 }
 
 VERBENA_EXPORT const char* ibv_event_type_str(ibv_event_type event) {
-  return nth(event, {"CQ error",
-                     "local work queue catastrophic error",
-                     "invalid request local work queue error",
-                     "local access violation work queue error",
-                     "communication established",
-                     "send queue drained",
-                     "path migrated",
-                     "path migration request error",
-                     "local catastrophic error",
-                     "port active",
-                     "port error",
-                     "LID change",
-                     "P_Key change",
-                     "SM change",
-                     "SRQ catastrophic error",
-                     "SRQ limit reached",
-                     "last WQE reached",
-                     "client reregistration",
-                     "GID table change",
-                     "WQ fatal"});
+  return name_at(event, {"CQ error",
+                         "local work queue catastrophic error",
+                         "invalid request local work queue error",
+                         "local access violation work queue error",
+                         "communication established",
+                         "send queue drained",
+                         "path migrated",
+                         "path migration request error",
+                         "local catastrophic error",
+                         "port active",
+                         "port error",
+                         "LID change",
+                         "P_Key change",
+                         "SM change",
+                         "SRQ catastrophic error",
+                         "SRQ limit reached",
+                         "last WQE reached",
+                         "client reregistration",
+                         "GID table change",
+                         "WQ fatal"});
 }
 
 VERBENA_EXPORT const char* ibv_wc_status_str(ibv_wc_status status) {
-  return nth(status, {"success",
-                      "local length error",
-                      "local QP operation error",
-                      "local EE context operation error",
-                      "local protection error",
-                      "Work Request Flushed Error",
-                      "memory management operation error",
-                      "bad response error",
-                      "local access error",
-                      "remote invalid request error",
-                      "remote access error",
-                      "remote operation error",
-                      "transport retry counter exceeded",
-                      "RNR retry counter exceeded",
-                      "local RDD violation error",
-                      "remote invalid RD request",
-                      "aborted error",
-                      "invalid EE context number",
-                      "invalid EE context state",
-                      "fatal error",
-                      "response timeout error",
-                      "general error",
-                      "TM error",
-                      "TM software rendezvous"});
+  return name_at(status, {"success",
+                          "local length error",
+                          "local QP operation error",
+                          "local EE context operation error",
+                          "local protection error",
+                          "Work Request Flushed Error",
+                          "memory management operation error",
+                          "bad response error",
+                          "local access error",
+                          "remote invalid request error",
+                          "remote access error",
+                          "remote operation error",
+                          "transport retry counter exceeded",
+                          "RNR retry counter exceeded",
+                          "local RDD violation error",
+                          "remote invalid RD request",
+                          "aborted error",
+                          "invalid EE context number",
+                          "invalid EE context state",
+                          "fatal error",
+                          "response timeout error",
+                          "general error",
+                          "TM error",
+                          "TM software rendezvous"});
 }
 
 // Registration pins nothing, so fork needs no care.

@@ -7,18 +7,18 @@
 namespace verbena::front {
 namespace {
 
-int lacks(std::string_view verb, std::string_view feature) {
+int unsupported(std::string_view verb, std::string_view feature) {
   return report(verb, {EOPNOTSUPP, text("the device has no {}", feature)});
 }
 
 template <class T = void>
-T* lacks_object(std::string_view verb, std::string_view feature) {
-  lacks(verb, feature);
+T* unsupported_object(std::string_view verb, std::string_view feature) {
+  unsupported(verb, feature);
   return nullptr;
 }
 
-/// Libraries make these calls only to learn whether they can, so "no" is an answer, not a failure.
-int say_no() { return errno = EOPNOTSUPP; }
+/// Libraries make these calls only to probe for a feature, so the error is not explained.
+int unsupported_quietly() { return errno = EOPNOTSUPP; }
 
 constexpr std::string_view kImports = "objects to share between processes; create them in each";
 constexpr std::string_view kDmaBuf = "dma-buf; use ordinary memory";
@@ -30,71 +30,71 @@ constexpr std::string_view kCounters = "completion counters; use a CQ";
 
 void add_unsupported_operations(verbs_context& verbs) {
   verbs.ibv_create_flow = [](auto...) {
-    return lacks_object<ibv_flow>("ibv_create_flow", kSteering);
+    return unsupported_object<ibv_flow>("ibv_create_flow", kSteering);
   };
   verbs.create_flow_action_esp = [](auto...) {
-    return lacks_object<ibv_flow_action>("ibv_create_flow_action_esp", kSteering);
+    return unsupported_object<ibv_flow_action>("ibv_create_flow_action_esp", kSteering);
   };
   verbs.create_counters = [](auto...) {
-    return lacks_object<ibv_counters>("ibv_create_counters", kSteering);
+    return unsupported_object<ibv_counters>("ibv_create_counters", kSteering);
   };
-  verbs.create_wq = [](auto...) { return lacks_object<ibv_wq>("ibv_create_wq", kSteering); };
+  verbs.create_wq = [](auto...) { return unsupported_object<ibv_wq>("ibv_create_wq", kSteering); };
   verbs.create_rwq_ind_table = [](auto...) {
-    return lacks_object<ibv_rwq_ind_table>("ibv_create_rwq_ind_table", kSteering);
+    return unsupported_object<ibv_rwq_ind_table>("ibv_create_rwq_ind_table", kSteering);
   };
   verbs.post_srq_ops = [](ibv_srq*, ibv_ops_wr* first, ibv_ops_wr** bad) {
     if (bad != nullptr) *bad = first;
-    return lacks("ibv_post_srq_ops", "tag matching; use ibv_post_srq_recv");
+    return unsupported("ibv_post_srq_ops", "tag matching; use ibv_post_srq_recv");
   };
 }
 
-VERBENA_EXPORT int ibv_query_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return say_no(); }
-VERBENA_EXPORT int ibv_set_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return say_no(); }
-VERBENA_EXPORT int _ibv_query_comp_cntr_caps() { return say_no(); }
+VERBENA_EXPORT int ibv_query_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return unsupported_quietly(); }
+VERBENA_EXPORT int ibv_set_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return unsupported_quietly(); }
+VERBENA_EXPORT int _ibv_query_comp_cntr_caps() { return unsupported_quietly(); }
 
 VERBENA_EXPORT ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* /*pd*/, std::uint64_t /*offset*/,
                                          std::size_t /*length*/, std::uint64_t /*iova*/, int fd,
                                          int /*access*/) {
-  if (fd >= 0) return lacks_object<ibv_mr>(__func__, kDmaBuf);
-  say_no();
+  if (fd >= 0) return unsupported_object<ibv_mr>(__func__, kDmaBuf);
+  unsupported_quietly();
   return nullptr;
 }
-VERBENA_EXPORT int ibv_dm_export_dmabuf_fd() { return lacks(__func__, kDmaBuf), -1; }
-VERBENA_EXPORT int ibv_export_buf_dmabuf_fd() { return lacks(__func__, kDmaBuf), -1; }
+VERBENA_EXPORT int ibv_dm_export_dmabuf_fd() { return unsupported(__func__, kDmaBuf), -1; }
+VERBENA_EXPORT int ibv_export_buf_dmabuf_fd() { return unsupported(__func__, kDmaBuf), -1; }
 
 VERBENA_EXPORT ibv_context* ibv_import_device(int /*cmd_fd*/) {
-  return lacks_object<ibv_context>(__func__, kImports);
+  return unsupported_object<ibv_context>(__func__, kImports);
 }
 VERBENA_EXPORT ibv_pd* ibv_import_pd(ibv_context* /*context*/, std::uint32_t /*pd_handle*/) {
-  return lacks_object<ibv_pd>(__func__, kImports);
+  return unsupported_object<ibv_pd>(__func__, kImports);
 }
 VERBENA_EXPORT ibv_mr* ibv_import_mr(ibv_pd* /*pd*/, std::uint32_t /*mr_handle*/) {
-  return lacks_object<ibv_mr>(__func__, kImports);
+  return unsupported_object<ibv_mr>(__func__, kImports);
 }
 VERBENA_EXPORT ibv_dm* ibv_import_dm(ibv_context* /*context*/, std::uint32_t /*dm_handle*/) {
-  return lacks_object<ibv_dm>(__func__, kImports);
+  return unsupported_object<ibv_dm>(__func__, kImports);
 }
-VERBENA_EXPORT void ibv_unimport_pd(ibv_pd* /*pd*/) { lacks(__func__, kImports); }
-VERBENA_EXPORT void ibv_unimport_mr(ibv_mr* /*mr*/) { lacks(__func__, kImports); }
-VERBENA_EXPORT void ibv_unimport_dm(ibv_dm* /*dm*/) { lacks(__func__, kImports); }
+VERBENA_EXPORT void ibv_unimport_pd(ibv_pd* /*pd*/) { unsupported(__func__, kImports); }
+VERBENA_EXPORT void ibv_unimport_mr(ibv_mr* /*mr*/) { unsupported(__func__, kImports); }
+VERBENA_EXPORT void ibv_unimport_dm(ibv_dm* /*dm*/) { unsupported(__func__, kImports); }
 
-VERBENA_EXPORT void* ibv_alloc_dmah() { return lacks_object(__func__, kDmaHandles); }
-VERBENA_EXPORT int ibv_dealloc_dmah() { return lacks(__func__, kDmaHandles); }
+VERBENA_EXPORT void* ibv_alloc_dmah() { return unsupported_object(__func__, kDmaHandles); }
+VERBENA_EXPORT int ibv_dealloc_dmah() { return unsupported(__func__, kDmaHandles); }
 
-VERBENA_EXPORT void* ibv_create_comp_cntr() { return lacks_object(__func__, kCounters); }
-VERBENA_EXPORT int ibv_destroy_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_set_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_set_err_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_inc_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_inc_err_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_read_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_read_err_comp_cntr() { return lacks(__func__, kCounters); }
-VERBENA_EXPORT int ibv_qp_attach_comp_cntr() { return lacks(__func__, kCounters); }
+VERBENA_EXPORT void* ibv_create_comp_cntr() { return unsupported_object(__func__, kCounters); }
+VERBENA_EXPORT int ibv_destroy_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_set_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_set_err_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_inc_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_inc_err_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_read_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_read_err_comp_cntr() { return unsupported(__func__, kCounters); }
+VERBENA_EXPORT int ibv_qp_attach_comp_cntr() { return unsupported(__func__, kCounters); }
 
 VERBENA_EXPORT int ibv_resolve_eth_l2_from_gid(ibv_context* /*context*/, ibv_ah_attr* /*attr*/,
                                                std::uint8_t* /*eth_mac*/, std::uint16_t* /*vid*/) {
-  return -lacks(__func__,
-                "use for Ethernet addresses, which the kernel resolves; pass the GID alone");
+  return -unsupported(__func__,
+                      "use for Ethernet addresses, which the kernel resolves; pass the GID alone");
 }
 
 }  // namespace verbena::front

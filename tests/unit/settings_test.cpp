@@ -36,7 +36,7 @@ TEST(Ports, AGidKeepsItsIndexWhileOthersComeAndGo) {
             six{{0x20, 1}};
   Port port{.netdev = "cable"};
   const auto table_with = [&](std::vector<Gid> addresses) {
-    follow_interfaces(port, {{.name = "cable", .addresses = std::move(addresses)}});
+    refresh_port(port, {{.name = "cable", .addresses = std::move(addresses)}});
     std::vector<Gid> table;
     for (const GidEntry& entry : port.gids) table.push_back(entry.gid);
     return table;

@@ -6,7 +6,7 @@
 namespace verbena {
 
 std::string command_path();
-/// Its path, if LD_PRELOAD can name it.
+/// The library's path, if LD_PRELOAD can name it.
 Result<std::string> preloadable_library();
 
 }  // namespace verbena

@@ -23,7 +23,7 @@ ibv_mtu largest_mtu_within(unsigned link_mtu) {
   return static_cast<ibv_mtu>(mtu);
 }
 
-/// A locally administered EUI-64 that every process works out alike.
+/// A locally administered EUI-64 that is the same in every process.
 std::uint64_t make_guid(std::string_view identity) {
   return 0x02ULL << 56 | stable_hash(identity) >> 8;
 }
@@ -90,14 +90,14 @@ Result<> attach(Port& port, const std::string& netdev, const Interfaces& interfa
   }
   port.netdev = netdev;
   port.mac = interface->mac;
-  // Addresses come and go, so they name only a device that has no Ethernet address.
+  // IP addresses change, so one goes into the GUID only if the interface has no MAC address.
   port.guid =
       make_guid(text("{} {} {}", port.name, stable_hash(port.mac),
                      port.mac == decltype(port.mac){} ? to_string(interface->addresses[0]) : ""));
   return {};
 }
 
-Result<> serve_this_machine(Port& port, unsigned nth, const Interfaces& interfaces) {
+Result<> attach_to_loopback(Port& port, unsigned nth, const Interfaces& interfaces) {
   const auto loopback = std::ranges::find(interfaces, true, &Interface::is_loopback);
   if (loopback == interfaces.end() || (port.wire_only && !loopback->is_up)) {
     return refuse(ENETDOWN, "the loopback interface is down; run ip link set lo up");
@@ -139,7 +139,7 @@ Result<> check_combination(const Settings& settings) {
   return {};
 }
 
-Result<> check_devices_of(const faults::Rules& rules, const std::vector<Port>& ports) {
+Result<> check_rule_devices(const faults::Rules& rules, const std::vector<Port>& ports) {
   std::vector<std::string_view> names;
   names.reserve(ports.size());
   for (const Port& port : ports) names.emplace_back(port.name);
@@ -151,7 +151,7 @@ Result<> check_devices_of(const faults::Rules& rules, const std::vector<Port>& p
   return {};
 }
 
-void impose(const faults::Rules& rules, Port& port) {
+void apply_fault_rules(const faults::Rules& rules, Port& port) {
   port.imposed = {};
   for (const faults::Rule& rule : rules) {
     if (rule.action == faults::Action::address) port.machine_addresses.push_back(rule.address);
@@ -164,11 +164,11 @@ void impose(const faults::Rules& rules, Port& port) {
 
 }  // namespace
 
-void follow_interfaces(Port& port, const Interfaces& interfaces, const faults::Rules& rules) {
+void refresh_port(Port& port, const Interfaces& interfaces, const faults::Rules& rules) {
   port.machine_addresses.clear();
   for (const Interface& interface : interfaces)
     std::ranges::copy(interface.addresses, std::back_inserter(port.machine_addresses));
-  impose(rules, port);
+  apply_fault_rules(rules, port);
   const auto interface = std::ranges::find(interfaces, port.netdev, &Interface::name);
   const bool has_link = port.netdev.empty() || (interface != interfaces.end() && interface->is_up);
   port.is_up = has_link && !port.imposed.is_down && !port.imposed.is_unplugged;
@@ -212,13 +212,13 @@ Result<std::vector<Port>> describe_ports(const Settings& settings) {
     } else if (index < attached) {
       VERBENA_CHECK(attach(port, settings.netdevs[index], *interfaces));
     } else {
-      VERBENA_CHECK(serve_this_machine(port, static_cast<unsigned>(index - attached), *interfaces));
+      VERBENA_CHECK(attach_to_loopback(port, static_cast<unsigned>(index - attached), *interfaces));
     }
     if (port.mac == decltype(port.mac){}) std::memcpy(port.mac.data(), &port.guid, port.mac.size());
-    follow_interfaces(port, *interfaces, settings.faults);
+    refresh_port(port, *interfaces, settings.faults);
     ports.push_back(std::move(port));
   }
-  VERBENA_CHECK(check_devices_of(settings.faults, ports));
+  VERBENA_CHECK(check_rule_devices(settings.faults, ports));
   return ports;
 }
 

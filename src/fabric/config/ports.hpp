@@ -10,7 +10,7 @@ Result<std::vector<Port>> describe_ports(const Settings& settings);
 
 /// Brings a port's state, MTU and addresses up to date, with the interfaces and with fault rules. A
 /// GID that stays keeps its index.
-void follow_interfaces(Port& port, const std::vector<os::Interface>& interfaces,
-                       const faults::Rules& rules = {});
+void refresh_port(Port& port, const std::vector<os::Interface>& interfaces,
+                  const faults::Rules& rules = {});
 
 }  // namespace verbena

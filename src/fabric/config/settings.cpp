@@ -27,7 +27,7 @@ Result<> check_name(std::string_view option, std::string_view name) {
                 option, name, kMaxNameSize);
 }
 
-Result<> parse_switch(std::string_view variable, std::string_view value, bool& is_on) {
+Result<> parse_bool(std::string_view variable, std::string_view value, bool& is_on) {
   const std::string word = lower_case(value);
   is_on = word == "1" || word == "true" || word == "yes" || word == "on";
   if (is_on || word.empty() || word == "0" || word == "false" || word == "no" || word == "off")
@@ -44,7 +44,7 @@ constexpr auto kModelNames = [] {
   return names;
 }();
 
-/// The place of a word among the choices. No word means the first.
+/// Finds the index of `value` in `names`. An empty value means the first.
 template <class Choice>
 Result<> parse_choice(std::string_view option, std::string_view value,
                       std::span<const std::string_view> names, Choice& choice) {
@@ -56,7 +56,7 @@ Result<> parse_choice(std::string_view option, std::string_view value,
 }
 
 template <class Choice>
-std::string show_choice(std::span<const std::string_view> names, Choice choice) {
+std::string format_choice(std::span<const std::string_view> names, Choice choice) {
   return std::string{choice == Choice{} ? "" : names[static_cast<std::size_t>(choice)]};
 }
 
@@ -69,7 +69,7 @@ Result<> parse_mpa(std::string_view list, MpaOptions& options) {
   return {};
 }
 
-std::string show_mpa(const MpaOptions& options) {
+std::string format_mpa(const MpaOptions& options) {
   std::string list;
   for (std::size_t i = 0; i < kMpaNames.size(); ++i) {
     if (options.*kMpaFields[i]) append_listed(list, kMpaNames[i], ",");
@@ -82,11 +82,11 @@ std::string show_mpa(const MpaOptions& options) {
 Settings::Variables Settings::to_variables() const {
   return {{"VERBENA_NETDEV", join_list(netdevs)},
           {"VERBENA_DEVICE", join_list(devices)},
-          {"VERBENA_LINK", show_choice(kLinkNames, link)},
-          {"VERBENA_CONGESTION", show_choice(kCongestionNames, congestion)},
-          {"VERBENA_MPA", show_mpa(mpa)},
+          {"VERBENA_LINK", format_choice(kLinkNames, link)},
+          {"VERBENA_CONGESTION", format_choice(kCongestionNames, congestion)},
+          {"VERBENA_MPA", format_mpa(mpa)},
           {"VERBENA_FABRIC", fabric == Settings{}.fabric ? "" : fabric},
-          {"VERBENA_LIKE", show_choice(kModelNames, like)},
+          {"VERBENA_LIKE", format_choice(kModelNames, like)},
           {"VERBENA_FAULT", to_string(faults)},
           {"VERBENA_SEED", seed == 0 ? "" : text("{}", seed)},
           {"VERBENA_CAPTURE", capture},
@@ -121,7 +121,7 @@ Result<Settings> Settings::from_variables(const Variables& variables) {
                                     {"VERBENA_QUIET", &settings.quiet},
                                     {"VERBENA_STRICT", &settings.strict},
                                     {"VERBENA_EXPECT_TRAFFIC", &settings.expect_traffic}}) {
-    VERBENA_CHECK(parse_switch(name, value(name), *field));
+    VERBENA_CHECK(parse_bool(name, value(name), *field));
   }
   return settings;
 }

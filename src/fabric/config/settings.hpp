@@ -31,10 +31,10 @@ struct Settings {
   /// Every variable, with an empty value where the setting is the default.
   Variables to_variables() const;
   static Result<Settings> from_variables(const Variables& variables);
-  /// Those that the daemon needs, as text, with one variable on each line.
+  /// The variables that the daemon needs, as text, one on each line.
   std::string to_lines() const;
   static Result<Settings> from_lines(std::string_view lines);
-  /// Those of our variables that this process has.
+  /// The VERBENA_* variables of this process.
   static Variables environment();
 };
 

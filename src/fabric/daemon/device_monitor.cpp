@@ -38,7 +38,7 @@ void DeviceMonitor::refresh() {
     const auto set = weak.lock();
     if (!set) continue;
     const auto before = control::write_port_states(set->ports);
-    for (Port& port : set->ports) follow_interfaces(port, *interfaces, set->rules);
+    for (Port& port : set->ports) refresh_port(port, *interfaces, set->rules);
     has_changed = has_changed || control::write_port_states(set->ports) != before;
   }
   if (has_changed) on_change_();

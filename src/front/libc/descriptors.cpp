@@ -1,4 +1,4 @@
-// The functions of libc through which an event channel must pass for the kernel's device.
+// The libc functions that are wrapped so that an event channel looks like the kernel's device.
 
 #undef _FORTIFY_SOURCE
 
@@ -19,11 +19,11 @@ VERBENA_EXPORT ssize_t write(int fd, const void* bytes, size_t size) {
   return ucma::is_channel(fd) ? ucma::write_command(fd, bytes, size) : NEXT(write)(fd, bytes, size);
 }
 
-/// So that looking up the real write, which a signal handler must not do, is over before main.
+/// Looks up the real write() before main, since a signal handler must not do that.
 [[gnu::constructor]] static void find_write_early() {
-  const int error_before = errno;
-  [[maybe_unused]] const ssize_t refused = write(-1, nullptr, 0);
-  errno = error_before;
+  const int saved_errno = errno;
+  [[maybe_unused]] const ssize_t ignored = write(-1, nullptr, 0);
+  errno = saved_errno;
 }
 
 VERBENA_EXPORT int fstat(int fd, struct stat* out) {
@@ -39,17 +39,17 @@ ALIAS(__fxstat64, __fxstat)
 
 namespace {
 
-int copied(int original, int copy) {
+int track_dup(int original, int copy) {
   ucma::note_copy(original, copy);
   return copy;
 }
 
 }  // namespace
 
-VERBENA_EXPORT int dup(int fd) { return copied(fd, NEXT(dup)(fd)); }
-VERBENA_EXPORT int dup2(int fd, int copy) { return copied(fd, NEXT(dup2)(fd, copy)); }
+VERBENA_EXPORT int dup(int fd) { return track_dup(fd, NEXT(dup)(fd)); }
+VERBENA_EXPORT int dup2(int fd, int copy) { return track_dup(fd, NEXT(dup2)(fd, copy)); }
 VERBENA_EXPORT int dup3(int fd, int copy, int flags) {
-  return copied(fd, NEXT(dup3)(fd, copy, flags));
+  return track_dup(fd, NEXT(dup3)(fd, copy, flags));
 }
 
 /// Where the kernel has RDMA too, its netlink would tell librdmacm of devices that are not ours.

@@ -32,9 +32,9 @@ bool is_device_path(std::string_view path) {
 
 }  // namespace
 
-Redirected::Redirected(const char* path) : path_{path} {
+RedirectedPath::RedirectedPath(const char* path) : path_{path} {
   if (path == nullptr || path[0] != '/' || !is_device_path(path)) return;
-  const int error_before = errno;
+  const int saved_errno = errno;
   const auto root = run_verb([path] {
     return Settings::from_variables(Settings::environment())
         .and_then([path](const Settings& settings) {
@@ -42,17 +42,17 @@ Redirected::Redirected(const char* path) : path_{path} {
         });
   });
   if (root) {
-    moved_ = *root + path;
+    redirected_ = *root + path;
     root_size_ = root->size();
   } else {
     report(text("looking up {}", path), root.error());
   }
-  errno = error_before;
+  errno = saved_errno;
 }
 
-char* Redirected::restore(char* resolved) const {
-  if (resolved != nullptr && is_moved() &&
-      std::strncmp(resolved, moved_.c_str(), root_size_) == 0) {
+char* RedirectedPath::restore(char* resolved) const {
+  if (resolved != nullptr && is_redirected() &&
+      std::strncmp(resolved, redirected_.c_str(), root_size_) == 0) {
     std::memmove(resolved, resolved + root_size_, std::strlen(resolved + root_size_) + 1);
     if (resolved[0] == '\0') std::memcpy(resolved, "/", 2);
   }

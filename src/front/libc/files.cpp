@@ -21,7 +21,7 @@
 
 static_assert(sizeof(long) == 8);
 
-using verbena::front::Redirected;
+using verbena::front::RedirectedPath;
 
 // NOLINTBEGIN(bugprone-macro-parentheses, bugprone-reserved-identifier, cert-dcl*,
 // readability-inconsistent-*)
@@ -29,7 +29,7 @@ using verbena::front::Redirected;
 /// Defines `name` with these parameters, one of which is `path`, to pass on these arguments.
 #define WRAP(Result, name, parameters, ...) \
   VERBENA_EXPORT Result name parameters {   \
-    const Redirected redirected{path};      \
+    const RedirectedPath redirected{path};  \
     path = redirected.get();                \
     return NEXT(name)(__VA_ARGS__);         \
   }
@@ -55,7 +55,7 @@ VERBENA_EXPORT int open(const char* path, int flags, ...) {
   const mode_t mode = take_mode(flags, arguments);
   va_end(arguments);
   if (is_cm_device(path)) return verbena::front::ucma::open_channel(flags);
-  return NEXT(open)(Redirected{path}.get(), flags, mode);
+  return NEXT(open)(RedirectedPath{path}.get(), flags, mode);
 }
 
 VERBENA_EXPORT int openat(int folder, const char* path, int flags, ...) {
@@ -64,7 +64,7 @@ VERBENA_EXPORT int openat(int folder, const char* path, int flags, ...) {
   const mode_t mode = take_mode(flags, arguments);
   va_end(arguments);
   if (is_cm_device(path)) return verbena::front::ucma::open_channel(flags);
-  return NEXT(openat)(folder, Redirected{path}.get(), flags, mode);
+  return NEXT(openat)(folder, RedirectedPath{path}.get(), flags, mode);
 }
 
 VERBENA_EXPORT int __open_2(const char* path, int flags) { return open(path, flags, 0); }
@@ -127,19 +127,20 @@ ALIAS(__fxstatat64, __fxstatat)
 WRAP(ssize_t, readlink, (const char* path, char* out, size_t size), path, out, size)
 WRAP(ssize_t, readlinkat, (int folder, const char* path, char* out, size_t size), folder, path, out,
      size)
-WRAP(ssize_t, __readlink_chk, (const char* path, char* out, size_t size, size_t room), path, out,
-     size, room)
-WRAP(ssize_t, __readlinkat_chk, (int folder, const char* path, char* out, size_t size, size_t room),
-     folder, path, out, size, room)
+WRAP(ssize_t, __readlink_chk, (const char* path, char* out, size_t size, size_t buffer_size), path,
+     out, size, buffer_size)
+WRAP(ssize_t, __readlinkat_chk,
+     (int folder, const char* path, char* out, size_t size, size_t buffer_size), folder, path, out,
+     size, buffer_size)
 
 VERBENA_EXPORT char* realpath(const char* path, char* out) {
-  const Redirected redirected{path};
+  const RedirectedPath redirected{path};
   return redirected.restore(NEXT(realpath)(redirected.get(), out));
 }
 
-VERBENA_EXPORT char* __realpath_chk(const char* path, char* out, size_t room) {
-  const Redirected redirected{path};
-  return redirected.restore(NEXT(__realpath_chk)(redirected.get(), out, room));
+VERBENA_EXPORT char* __realpath_chk(const char* path, char* out, size_t buffer_size) {
+  const RedirectedPath redirected{path};
+  return redirected.restore(NEXT(__realpath_chk)(redirected.get(), out, buffer_size));
 }
 
 VERBENA_EXPORT char* canonicalize_file_name(const char* path) { return realpath(path, nullptr); }
@@ -156,7 +157,7 @@ WRAP(int, scandir,
 /// libc's own calls do not come through us, so glob is given ours to use.
 VERBENA_EXPORT int glob(const char* pattern, int flags, int (*on_error)(const char*, int),
                         glob_t* out) {
-  if ((flags & GLOB_ALTDIRFUNC) == 0 && Redirected{pattern}.is_moved()) {
+  if ((flags & GLOB_ALTDIRFUNC) == 0 && RedirectedPath{pattern}.is_redirected()) {
     flags |= GLOB_ALTDIRFUNC;
     out->gl_opendir = [](const char* path) -> void* { return opendir(path); };
     out->gl_readdir = [](void* folder) { return readdir(static_cast<DIR*>(folder)); };

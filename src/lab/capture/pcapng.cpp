@@ -32,7 +32,7 @@ class BlockWriter {
     bytes_.resize((bytes_.size() + 3) / 4 * 4);
     return *this;
   }
-  /// The only one: it also ends the list.
+  /// Writes the block's only option, and the end of the option list.
   BlockWriter& put_option(uint16_t code, std::string_view value) {
     return put(code).put(static_cast<uint16_t>(value.size())).put_padded(value).put(uint32_t{});
   }
@@ -47,7 +47,7 @@ class BlockWriter {
 };
 
 /// The addresses of RoCEv2. An InfiniBand port, which has none, shows as 10.0 and its LID.
-AddressVector on_ethernet(const AddressVector& av) {
+AddressVector ethernet_addresses(const AddressVector& av) {
   AddressVector shown = av;
   shown.source_lid = 0;
   if (av.source_lid != 0) {
@@ -60,7 +60,8 @@ AddressVector on_ethernet(const AddressVector& av) {
   return shown;
 }
 
-/// IPv6 insists on it. The addresses end its header, so they lie just before the UDP header.
+/// IPv6 requires a UDP checksum. The addresses end its header, so they lie just before the UDP
+/// header.
 void add_udp_checksum(MutableBytes ip) {
   constexpr unsigned kUdp = 17;
   Data summed{ip.begin() + 8, ip.end()};
@@ -72,7 +73,7 @@ void add_udp_checksum(MutableBytes ip) {
 }
 
 Data make_frame(const faults::StoredPacket& stored) {
-  const AddressVector av = on_ethernet(stored.av);
+  const AddressVector av = ethernet_addresses(stored.av);
   const bool is_ipv4 = av.destination.is_ipv4();
   const auto size = static_cast<uint32_t>(stored.payload.size());
   const std::size_t transport_size =

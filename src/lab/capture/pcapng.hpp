@@ -8,10 +8,10 @@ namespace verbena::capture {
 /// A section with one Ethernet interface, whose timestamps are in nanoseconds.
 std::vector<std::uint8_t> file_header();
 
-/// What tells one packet from another, wherever it is seen.
+/// Identifies a packet, so that its sender's and receiver's records can be matched.
 struct Identity {
   std::uint64_t key;
-  bool is_news;  ///< It is to be recorded even if its sender has recorded it.
+  bool is_news;  ///< Record it even if its sender has recorded it.
 };
 
 struct Block {

@@ -30,19 +30,19 @@ enum class Action : std::uint8_t {
 enum class Direction : std::uint8_t { out, in, both };
 enum class Target : std::uint8_t { qp, cq, device };
 
-/// When a rule is asked whether it fires.
+/// When a rule is evaluated.
 enum class Trigger : std::uint8_t {
   packet,
   post,  ///< Of a send request.
   call,  ///< Of a verb.
-  none,  ///< It says how a device is, or it fires once, on being given.
+  none,  ///< It sets a device's state, or it fires once, when it is added.
 };
 
 struct Filter {
   std::string device;
   Direction direction = Direction::out;
   std::string opcode;
-  Qpn qp = 0;  ///< A number too small for a QP's means the process's first, second...
+  Qpn qp = 0;  ///< A number too small to be a QPN means the process's first QP, second QP...
   /// Which of the matches, counting from one.
   std::uint64_t first = 1;
   std::uint64_t last = UINT64_MAX;
@@ -61,7 +61,7 @@ struct Rule {
   Filter filter;
   double chance = 1;
 
-  // Each action reads its own.
+  // The arguments of the actions. Each action uses only its own.
   Duration delay{};
   ibv_wc_status status = IBV_WC_GENERAL_ERR;
   Target target{};
@@ -78,8 +78,8 @@ using Rules = std::vector<Rule>;
 inline constexpr std::size_t kMaxRules = 32;
 inline constexpr std::size_t kMaxRulesSize = 1000;
 
-Result<Rules> parse_rules(std::string_view written);
-/// What parse_rules() reads back.
+Result<Rules> parse_rules(std::string_view input);
+/// The rules as text that parse_rules() accepts.
 std::string to_string(const Rules& rules);
 
 /// A rule takes the place of one that has the same action and filters.

@@ -5,7 +5,7 @@
 namespace verbena::faults {
 namespace {
 
-constexpr const std::string_view* kManagement = std::ranges::find(kOpcodeNames, "cm");
+constexpr const std::string_view* kCmNames = std::ranges::find(kOpcodeNames, "cm");
 
 }  // namespace
 
@@ -34,7 +34,7 @@ std::string_view opcode_name(const wire::Header& header) {
 }
 
 std::string_view opcode_name(const wire::Mad& mad) {
-  return kManagement[1 + static_cast<int>(mad.kind()) - static_cast<int>(wire::Mad::Kind::req)];
+  return kCmNames[1 + static_cast<int>(mad.kind()) - static_cast<int>(wire::Mad::Kind::req)];
 }
 
 std::string_view opcode_name(ibv_wr_opcode opcode) {
@@ -46,7 +46,7 @@ std::string_view opcode_name(ibv_wr_opcode opcode) {
 }
 
 bool is_management(std::string_view opcode) {
-  return std::find(kManagement, kOpcodeNames.end(), opcode) != kOpcodeNames.end();
+  return std::find(kCmNames, kOpcodeNames.end(), opcode) != kOpcodeNames.end();
 }
 
 }  // namespace verbena::faults
