@@ -60,8 +60,8 @@ class TimelineBuilder {
     const Side requester = packet.is_request() ? from : opposite(from);
     PsnTracker& tracker = psn_trackers_[requester];
     check_stall(tracker.oldest_pending(), requester, packet.time);
-    PsnTracker::Classification
-        classification;  // Nobody checks the PSNs of datagrams, so they say nothing.
+    // Receivers do not check the PSNs of datagrams, so those are not tracked.
+    PsnTracker::Classification classification;
     if (packet.is_response()) classification = tracker.on_response(packet);
     if (packet.is_request() && !packet.is_datagram())
       classification = tracker.on_request(packet, mtu_);

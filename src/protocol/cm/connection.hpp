@@ -47,7 +47,7 @@ struct Outbox {
   std::deque<Event> events;
 };
 
-/// One end of a connection, or of a service ID resolution (SIDR), which uses the first two states.
+/// One end of a connection, or of a service ID resolution (SIDR), which is one request and reply.
 ///
 ///     active:   req_sent -> rep_received -> established
 ///     passive:  req_received -> rep_sent -> established
@@ -86,7 +86,7 @@ class Connection {
   /// The queue pair has received a packet, which establishes the connection if the RTU was lost.
   bool notify();
   bool disconnect(Instant now);
-  /// The owner has gone. Tells the peer, and raises no more events.
+  /// The owner has gone. Tells the peer, and reports no more events.
   void release(Instant now);
 
   void handle_message(Instant now, const Message& message);
