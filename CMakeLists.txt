@@ -41,6 +41,10 @@ if(VERBENA_SANITIZE)
   add_link_options(-fsanitize=${VERBENA_SANITIZE})
 endif()
 
+if(VERBENA_SANITIZE OR NOT CMAKE_BUILD_TYPE STREQUAL Release)
+  add_compile_definitions(VERBENA_INVARIANTS)
+endif()
+
 add_subdirectory(src)
 add_subdirectory(packaging)
 add_executable(limits EXCLUDE_FROM_ALL bench/limits.cpp)

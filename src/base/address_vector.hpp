@@ -7,8 +7,8 @@
 
 namespace verbena {
 
-/// What the layers below the transport say about a packet: its IP header on RoCE, and its local
-/// and global route headers on InfiniBand.
+/// A path: what goes in the IP header on RoCE, and in the local and global route headers on
+/// InfiniBand.
 struct AddressVector {
   Gid source;  ///< Zero, like `destination`, on an InfiniBand path with no global route header.
   Gid destination;

@@ -28,7 +28,10 @@ class Buffer {
 
  private:
   static constexpr std::size_t kAlign = 64;
-  static constexpr std::size_t bytes(std::size_t count) { return count * sizeof(T); }
+  /// Whole cache lines, so that no two threads' queues share one.
+  static constexpr std::size_t bytes(std::size_t count) {
+    return (count * sizeof(T) + kAlign - 1) / kAlign * kAlign;
+  }
 
   struct Release {
     std::pmr::memory_resource* source;

@@ -30,6 +30,14 @@ constexpr Word big_endian(Word word) {
   if constexpr (sizeof(Word) == 8) return __builtin_bswap64(word);
 }
 
+/// memcpy, without the call for a few bytes.
+inline void copy_bytes(Bytes from, std::uint8_t* to) {
+  constexpr std::size_t kWord = sizeof(std::uint64_t);
+  if (from.size() - kWord > kWord) return void(std::memcpy(to, from.data(), from.size()));
+  std::memcpy(to, from.data(), kWord);
+  std::memcpy(to + from.size() - kWord, from.last(kWord).data(), kWord);
+}
+
 /// Takes big-endian words off the front of bytes whose length the caller has checked.
 class Reader {
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "base/bytes.hpp"
 
@@ -21,8 +22,9 @@ class GatherList {
     size_ += static_cast<std::uint32_t>(piece.size());
   }
   void copy_to(MutableBytes out) const {
-    Writer writer{out};
-    for (const Bytes piece : std::span{pieces_}.first(count_)) writer.put_bytes(piece);
+    std::uint8_t* to = out.data();
+    for (const Bytes piece : std::span{pieces_}.first(count_))
+      copy_bytes(piece, std::exchange(to, to + piece.size()));
   }
 
  private:

@@ -2,7 +2,7 @@
 
 namespace verbena {
 
-/// One object's place in a IntrusiveList. It leaves the line when it is destroyed.
+/// Links one object into an IntrusiveList. It unlinks itself when it is destroyed.
 template <class T>
 class ListHook {
  public:
@@ -34,18 +34,28 @@ class IntrusiveList {
   bool empty() const { return !end_.is_linked(); }
   T& front() const { return *end_.next_->owner_; }
 
-  /// Goes to the back, unless it is already waiting.
-  void push_back(ListHook<T>& place) {
-    if (place.is_linked()) return;
-    place.previous_ = end_.previous_;
-    place.next_ = &end_;
-    end_.previous_->next_ = &place;
-    end_.previous_ = &place;
+  /// It stays where it is if it is in a list already.
+  void push_back(ListHook<T>& hook) {
+    if (hook.is_linked()) return;
+    hook.previous_ = end_.previous_;
+    hook.next_ = &end_;
+    end_.previous_->next_ = &hook;
+    end_.previous_ = &hook;
   }
   T& pop_front() {
     T& first = front();
     end_.next_->unlink();
     return first;
+  }
+
+  /// `visit` may unlink the object that it is given.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const ListHook<T>* next = end_.next_; next != &end_;) {
+      T& object = *next->owner_;
+      next = next->next_;
+      visit(object);
+    }
   }
 
  private:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <bitset>
 #include <cstdint>
 
@@ -18,6 +19,19 @@ inline constexpr Qpn kMulticastQpn = 0xFF'FFFF;
 inline constexpr std::uint32_t kQpsPerSlot = 1U << 16;
 
 using SlotSet = std::bitset<kSlotCount>;
+
+/// A process spreads its queue pairs over workers, each with its own lock and rings.
+using WorkerIndex = std::uint8_t;
+inline constexpr unsigned kMaxWorkers = 64;
+/// A bit for each worker.
+using WorkerSet = std::uint64_t;
+
+constexpr WorkerSet set_of(unsigned worker) { return WorkerSet{1} << worker; }
+template <class Visit>
+void for_each_worker(WorkerSet workers, Visit visit) {
+  for (; workers != 0; workers &= workers - 1)
+    visit(static_cast<WorkerIndex>(std::countr_zero(workers)));
+}
 
 constexpr Slot slot_of(Qpn qpn) { return static_cast<Slot>(qpn / kQpsPerSlot); }
 constexpr Qpn first_qpn_of(Slot slot) { return slot * kQpsPerSlot; }

@@ -19,8 +19,9 @@ template <class T = void>
 using Result = tl::expected<T, Error>;
 
 template <class... Args>
-[[gnu::cold]] tl::unexpected<Error> refuse(int code, fmt::format_string<Args...> format,
-                                           Args&&... arguments) {
+[[gnu::cold, gnu::noinline]] tl::unexpected<Error> refuse(int code,
+                                                          fmt::format_string<Args...> format,
+                                                          Args&&... arguments) {
   return tl::unexpected{Error{code, vtext(format, fmt::make_format_args(arguments...))}};
 }
 

@@ -9,37 +9,37 @@
 
 namespace verbena {
 
-/// Eight waiting lines, of which line n gets n + 1 shares of the service while it is not empty.
+/// Eight queues, of which queue n gets n + 1 shares of the service while it is not empty.
 template <class T>
 class RoundRobin {
  public:
   static constexpr unsigned kClasses = 8;
 
-  IntrusiveList<T>& line(unsigned number) {
+  IntrusiveList<T>& queue(unsigned number) {
     // Time away earns no credit.
-    if (lines_[number].empty()) served_[number] = std::max(served_[number], served_[current_]);
+    if (queues_[number].empty()) served_[number] = std::max(served_[number], served_[current_]);
     maybe_used_ |= 1U << number;
-    return lines_[number];
+    return queues_[number];
   }
 
   bool empty() const {
     for (unsigned rest = maybe_used_; rest != 0; rest &= rest - 1) {
-      if (!lines_[lowest(rest)].empty()) return false;
+      if (!queues_[lowest(rest)].empty()) return false;
     }
     return true;
   }
 
-  /// The line that is furthest behind its share. There must be one.
+  /// The queue that is furthest behind its share. There must be one.
   IntrusiveList<T>& choose() {
     for (unsigned rest = maybe_used_; rest != 0; rest &= rest - 1) {
       const unsigned number = lowest(rest);
-      if (!lines_[number].empty() &&
-          (lines_[current_].empty() || served_[number] < served_[current_]))
+      if (!queues_[number].empty() &&
+          (queues_[current_].empty() || served_[number] < served_[current_]))
         current_ = number;
     }
-    return lines_[current_];
+    return queues_[current_];
   }
-  /// The chosen line has had this much.
+  /// The chosen queue has had this much.
   void charge(std::uint64_t service) {
     served_[current_] += current_ == 0 ? service : service / (current_ + 1);
   }
@@ -49,7 +49,7 @@ class RoundRobin {
 
   unsigned maybe_used_ = 0;
   unsigned current_ = 0;
-  std::array<IntrusiveList<T>, kClasses> lines_;
+  std::array<IntrusiveList<T>, kClasses> queues_;
   std::array<std::uint64_t, kClasses> served_{};
 };
 

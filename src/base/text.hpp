@@ -9,16 +9,16 @@
 
 namespace verbena {
 
-std::string vtext(fmt::string_view format, fmt::format_args arguments);
+[[gnu::noinline]] std::string vtext(fmt::string_view format, fmt::format_args arguments);
 
 /// fmt::format, with the formatter compiled once and not in every file.
 template <class... Args>
-std::string text(fmt::format_string<Args...> format, Args&&... arguments) {
+[[gnu::noinline]] std::string text(fmt::format_string<Args...> format, Args&&... arguments) {
   return vtext(format, fmt::make_format_args(arguments...));
 }
 
 /// "1 byte", "2 bytes".
-inline std::string counted(std::uint64_t count, std::string_view noun) {
+[[gnu::noinline]] inline std::string counted(std::uint64_t count, std::string_view noun) {
   return text("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 

@@ -33,8 +33,9 @@ CheckResult find_devices(const Settings& settings) {
 }
 
 CheckResult try_shared_memory(const Settings& /*settings*/) {
-  VERBENA_TRY(file, os::make_sealed_memory("verbena-doctor", Mailbox::kFileSize));
-  VERBENA_CHECK(os::map<Ring>(file.get()));
+  VERBENA_TRY(mailbox, Mailbox::create());
+  VERBENA_TRY(ring, mailbox->add_ring({.incarnation = 1}));
+  VERBENA_CHECK(mailbox->map_ring(ring));
   return "sealed memfds work";
 }
 

@@ -76,7 +76,7 @@ Json describe(const QpSnapshot& qp) {
 }
 
 Json describe(const control::ControlAccess& access) {
-  const ControlPage::Snapshot& snapshot = access.control_page->snapshot;
+  const control::ProcessSnapshot& snapshot = access.control_page->snapshot;
   const bool is_responding = !access.control_page->take_snapshot.is_pending();
   control::SharedCounters::Sums counters;
   control::SharedCounters::add(access.shared_counters, counters);
@@ -85,7 +85,8 @@ Json describe(const control::ControlAccess& access) {
   for (const auto& [name, sums] : counters) {
     Json& device = devices.emplace_back(Json{{"name", name}});
     const auto* const known = std::ranges::find(
-        snapshot.devices, name, [](const ControlPage::Device& each) { return each.name.view(); });
+        snapshot.devices, name,
+        [](const control::ProcessSnapshot::Device& each) { return each.name.view(); });
     if (is_responding && known != snapshot.devices.end()) {
       device.update({{"link", known->link.view()},
                      {"state", known->is_unplugged ? "unplugged"

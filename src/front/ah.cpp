@@ -1,5 +1,6 @@
 // Address handles, and the way back to a datagram's sender.
 
+#include "adapter/device/qp_commands.hpp"
 #include "front/pd.hpp"
 #include "protocol/wire/network_header.hpp"
 
@@ -13,8 +14,8 @@ class Ah final : public Resource, public AddressHandle {
       : Resource{domain.owner(), kKind}, AddressHandle{{domain.context, &domain, serial()}, path} {}
 };
 
-Result<AddressVector> find_way(const Port& port, const ibv_ah_attr& path) {
-  const Engine::Hold hold{engine()};
+Result<AddressVector> check_path(const Port& port, const ibv_ah_attr& path) {
+  const std::scoped_lock lock{adapter().mutex()};
   VERBENA_TRY(av, port.av_for(path));
   VERBENA_CHECK(check_reachable(port, av));
   return av;
@@ -24,7 +25,7 @@ Result<ibv_ah*> create(ibv_pd* pd, const ibv_ah_attr* path) {
   VERBENA_FIND(Pd, domain, pd);
   VERBENA_CHECK(not_null(path));
   const Port& port = domain.owner().port();
-  VERBENA_TRY(av, find_way(port, *path));
+  VERBENA_TRY(av, check_path(port, *path));
   return registry().add<ibv_ah>(std::make_unique<Ah>(domain, av), {&domain});
 }
 
@@ -45,7 +46,7 @@ Result<ibv_ah_attr> path_back(ibv_context* context, std::uint8_t port_number, co
       reinterpret_cast<const std::uint8_t*>(grh), wire::kGrhSize});
   if (!came)
     return refuse(EPROTONOSUPPORT, "grh holds no header; pass the start of the receive buffer");
-  const Engine::Hold hold{engine()};
+  const std::scoped_lock lock{adapter().mutex()};
   // A multicast datagram was sent to none of our addresses; any of the sender's kind will do.
   const auto ours = std::ranges::find_if(port.gids, [&](const GidEntry& entry) {
     if (entry.gid.is_zero()) return false;

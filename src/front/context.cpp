@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "adapter/device/reload.hpp"
 #include "front/cq.hpp"
 #include "front/qp.hpp"
 #include "front/srq.hpp"
@@ -10,14 +11,14 @@
 namespace verbena::front {
 namespace {
 
-struct Device : ibv_device {
+struct VerbsDevice : ibv_device {
   /// Vendor libraries look behind a device for a pointer to their own tables. Zeros say "not
   /// yours".
   std::array<void*, 32> private_part{};
 };
 
-Device make_device(const Port& port) {
-  Device device{};
+VerbsDevice make_device(const Port& port) {
+  VerbsDevice device{};
   device.node_type = port.is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
   device.transport_type = port.is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
   const std::string verbs_name = identity::verbs_device(port);
@@ -29,18 +30,18 @@ Device make_device(const Port& port) {
 }
 
 /// Always at the same addresses, since librdmacm compares lists by them.
-std::span<Device> devices() {
-  static std::array<Device, limits::kDevices> all = [] {
-    std::array<Device, limits::kDevices> made{};
-    std::ranges::transform(engine().ports(), made.begin(), make_device);
+std::span<VerbsDevice> devices() {
+  static std::array<VerbsDevice, limits::kDevices> all = [] {
+    std::array<VerbsDevice, limits::kDevices> made{};
+    std::ranges::transform(adapter().ports(), made.begin(), make_device);
     return made;
   }();
-  return std::span{all}.first(engine().ports().size());
+  return std::span{all}.first(adapter().ports().size());
 }
 
 Result<const Port*> port_of(const ibv_device* device) {
-  VERBENA_CHECK(start_engine());
-  for (const Port& port : engine().ports()) {
+  VERBENA_CHECK(start_adapter());
+  for (const Port& port : adapter().ports()) {
     if (&devices()[port.index] == device) return &port;
   }
   return refuse(ENODEV, "{} is not a device; take one from ibv_get_device_list",
@@ -84,16 +85,16 @@ Result<> Context::check_present() const {
 }
 
 Result<> Context::retire(bool /*is_forced*/) {
-  engine().close_device(*this);
+  adapter().close(*this);
   return {};
 }
 
 VERBENA_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
   if (num_devices != nullptr) *num_devices = 0;
-  const Result<> started = run_verb(start_engine);  // First, since it knows the fault rules.
+  const Result<> started = run_verb(start_adapter);  // First, since it knows the fault rules.
   return pointer_verb("ibv_get_device_list", [&]() -> Result<ibv_device**> {
     if (!started) return tl::unexpected{started.error()};
-    const std::vector<bool> present = engine().find_present();
+    const std::vector<bool> present = find_present(adapter());
     auto* const list = new ibv_device* [devices().size() + 1] {};
     int count = 0;
     for (std::size_t index = 0; index < present.size(); ++index) {
@@ -125,7 +126,7 @@ VERBENA_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
     VERBENA_TRY(command_fd, os::adopt(open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"));
     auto context =
         std::make_unique<Context>(device, *port, std::move(events), std::move(command_fd));
-    VERBENA_CHECK(engine().open_device(*port, *context));
+    VERBENA_CHECK(adapter().open(*port, *context));
     return registry().add<ibv_context>(std::move(context), {});
   });
 }
@@ -133,8 +134,8 @@ VERBENA_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
 VERBENA_EXPORT int ibv_close_device(ibv_context* context) {
   return status_verb("ibv_close_device", [&]() -> Result<> {
     VERBENA_FIND(Context, device, context);
-    if (Sanitizer* const sanitizer = engine().sanitizer()) {
-      const Engine::Hold hold{engine()};
+    if (Sanitizer* const sanitizer = adapter().sanitizer()) {
+      const Device::Exclusive exclusive{adapter()};
       sanitizer->on_leftovers(registry().list_objects(&device), "on a device that was closed");
     }
     registry().destroy_all(device);
@@ -147,6 +148,7 @@ VERBENA_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* ev
   if (!device) return report("ibv_get_async_event", device.error()), -1;
   const auto taken = (*device)->events().take();
   if (!taken) return -1;
+  os::ErrorLog::flush_if_needed();
   event->event_type = taken->type;
   event->element.qp = static_cast<ibv_qp*>(taken->element);
   if (taken->element == nullptr) event->element.port_num = Port::kNumber;

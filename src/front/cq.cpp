@@ -48,22 +48,29 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* attributes) {
   return pointer_verb("ibv_create_cq_ex", [&] { return create(context, attributes); });
 }
 
-int poll_cq(ibv_cq* cq, int most, ibv_wc* out) {
-  if (most < 0 || (most > 0 && out == nullptr)) [[unlikely]] {
+[[gnu::cold, gnu::noinline]] int check_poll(int most, const ibv_wc* out) {
+  if (most < 0 || (most > 0 && out == nullptr))
     return -report("ibv_poll_cq", {EINVAL, "num_entries is negative, or wc is NULL"});
+  const Result<> allowed = check_faults("ibv_poll_cq");
+  return allowed ? 0 : -report("ibv_poll_cq", allowed.error());
+}
+
+[[gnu::flatten]] int poll_cq(ibv_cq* cq, int most, ibv_wc* out) {
+  if (most < 0 || out == nullptr || adapter().has_call_rules()) [[unlikely]] {
+    if (const int error = check_poll(most, out)) return error;
   }
-  if (const auto allowed = engine().check_call("ibv_poll_cq"); !allowed) [[unlikely]]
-    return -report("ibv_poll_cq", allowed.error());
   return static_cast<int>(
       Cq::of(cq).poll(static_cast<std::uint32_t>(most),
                       [&](const Completion& completion) { *out++ = completion.wc; }));
 }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
-  if (const auto allowed = engine().check_call("ibv_req_notify_cq"); !allowed)
+  if (const auto allowed = check_faults("ibv_req_notify_cq"); !allowed)
     return report("ibv_req_notify_cq", allowed.error());
-  const Engine::Hold hold{engine()};
-  engine().arm(Cq::of(cq).queue(), solicited_only != 0);
+  const WorkerAffinity& affinity = Cq::of(cq).affinity();
+  const Device::ProducerGuard guard{adapter(), affinity};
+  Cq::of(cq).queue().arm(solicited_only != 0);
+  adapter().workers().for_each(affinity.workers, [](Worker& worker) { worker.on_armed(); });
   return 0;
 }
 
@@ -73,7 +80,7 @@ int modify_cq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
     VERBENA_CHECK(not_null(attributes));
     VERBENA_CHECK(check_mask("attr_mask", attributes->attr_mask, IBV_CQ_ATTR_MODERATE, EINVAL));
     if (attributes->attr_mask == 0) return {};
-    const Engine::Hold hold{engine()};
+    const Device::ProducerGuard guard{adapter(), found.affinity()};
     found.queue().moderate(attributes->moderate.cq_count, 1us * attributes->moderate.cq_period);
     return {};
   });
@@ -89,13 +96,14 @@ Cq::Cq(Context& device, const ibv_cq_init_attr_ex& attributes, Channel* notified
                 .handle = serial()},
       queue_{attributes.cqe,
              {.number = serial(),
-              .single_threaded = has_flag(attributes, IBV_CREATE_CQ_ATTR_SINGLE_THREADED),
+              .single_threaded = has_flag(attributes, IBV_CREATE_CQ_ATTR_SINGLE_THREADED) ||
+                                 (parent != nullptr && parent->thread_domain() != nullptr),
               .ignore_overrun = has_flag(attributes, IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN),
+              .has_timestamps = (attributes.wc_flags & kTimestampFields) != 0,
               .storage = parent != nullptr ? parent->storage() : nullptr},
-             *this,
-             engine().notifier()},
+             *this},
       channel_{notified},
-      is_single_threaded_{has_flag(attributes, IBV_CREATE_CQ_ATTR_SINGLE_THREADED)} {
+      batch_{!queue_.options().single_threaded} {
   cqe = static_cast<int>(queue_.capacity());
   if (channel_ != nullptr) ++std::atomic_ref{channel_->refcnt};
   add_extended_polling();
@@ -108,20 +116,23 @@ bool Cq::take_current() {
   return true;
 }
 
+/// A program that has not asked for timestamps gets the time at which it reads one.
+Instant Cq::current_time() const {
+  return queue_.options().has_timestamps ? current_.time : os::now();
+}
+
 void Cq::add_extended_polling() {
   start_poll = [](ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
     if (attributes != nullptr && attributes->comp_mask != 0) {
       return report("ibv_start_poll", {EINVAL, "comp_mask must be 0"});
     }
-    if (!of(cq).is_single_threaded_) of(cq).batch_.lock();
+    of(cq).batch_.lock();
     if (of(cq).take_current()) return 0;
     cq->end_poll(cq);
     return ENOENT;
   };
   next_poll = [](ibv_cq_ex* cq) { return of(cq).take_current() ? 0 : ENOENT; };
-  end_poll = [](ibv_cq_ex* cq) {
-    if (!of(cq).is_single_threaded_) of(cq).batch_.unlock();
-  };
+  end_poll = [](ibv_cq_ex* cq) { of(cq).batch_.unlock(); };
 
   read_opcode = [](ibv_cq_ex* cq) { return of(cq).current_.wc.opcode; };
   read_vendor_err = [](ibv_cq_ex* cq) { return of(cq).current_.wc.vendor_err; };
@@ -134,10 +145,11 @@ void Cq::add_extended_polling() {
   read_sl = [](ibv_cq_ex* cq) { return of(cq).current_.wc.sl; };
   read_dlid_path_bits = [](ibv_cq_ex* cq) { return of(cq).current_.wc.dlid_path_bits; };
   read_completion_ts = [](ibv_cq_ex* cq) {
-    return static_cast<std::uint64_t>(of(cq).current_.time.time_since_epoch().count());
+    return static_cast<std::uint64_t>(of(cq).current_time().time_since_epoch().count());
   };
   read_completion_wallclock_ns = [](ibv_cq_ex* cq) {
-    const Duration age = os::now() - of(cq).current_.time;
+    const Instant completed = of(cq).current_time();
+    const Duration age = os::now() - completed;
     return static_cast<std::uint64_t>(
         (std::chrono::system_clock::now().time_since_epoch() - age).count());
   };
@@ -148,12 +160,12 @@ void Cq::add_extended_polling() {
 }
 
 void Cq::tell_sanitizer() {
-  const Engine::Hold hold{engine()};
-  engine().sanitizer()->on_completion();
+  const Device::Exclusive exclusive{adapter()};
+  adapter().sanitizer()->on_completion();
 }
 
 void Cq::on_overrun() {
-  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_overrun(queue_);
+  if (Sanitizer* const sanitizer = adapter().sanitizer()) sanitizer->on_overrun(queue_);
 }
 
 void Cq::on_completion_event() {
@@ -162,8 +174,9 @@ void Cq::on_completion_event() {
 }
 
 Result<> Cq::retire(bool /*is_forced*/) {
-  const Engine::Hold hold{engine()};
-  queue_.retire();
+  const Device::ProducerGuard guard{adapter(), affinity_};
+  queue_.remove_producers();
+  adapter().workers().remove_user(affinity_.workers);
   forget_async_events();
   if (channel_ == nullptr) return {};
   channel_->events().forget(static_cast<ibv_cq_ex*>(this));
@@ -179,8 +192,8 @@ void Cq::wait_for_acknowledgements() {
 void Cq::after_fork_in_child() {
   EventSource::after_fork_in_child();
   unacknowledged_completions_.forget();
-  queue_.forget_pollers();
-  std::construct_at(&batch_);
+  queue_.reset_after_fork();
+  batch_.reset_after_fork();
 }
 
 void add_cq_operations(verbs_context& verbs) {
@@ -218,9 +231,9 @@ VERBENA_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
   return errno_verb("ibv_resize_cq", [&]() -> Result<> {
     VERBENA_FIND(Cq, found, cq);
     VERBENA_CHECK(check_range("cqe", cqe, 1, found.owner().model().completions));
-    auto ring =
-        CompletionQueue::make_ring(static_cast<std::uint32_t>(cqe), found.queue().storage());
-    const Engine::Hold hold{engine()};
+    auto ring = CompletionQueue::make_ring(static_cast<std::uint32_t>(cqe),
+                                           found.queue().options().storage);
+    const Device::ProducerGuard guard{adapter(), found.affinity()};
     VERBENA_CHECK(found.queue().resize(static_cast<std::uint32_t>(cqe), ring));
     found.cqe = static_cast<int>(found.queue().capacity());
     return {};

@@ -31,17 +31,21 @@ class Cq final : public EventSource, public ibv_cq_ex {
   Cq(Context& device, const ibv_cq_init_attr_ex& attributes, Channel* notified, Pd* parent);
 
   CompletionQueue& queue() { return queue_; }
+  WorkerAffinity& affinity() { return affinity_; }
   void acknowledge_completion_events(unsigned events) {
     unacknowledged_completions_.acknowledge(events);
   }
 
-  /// Hands up to `most` completions to `take`, giving the engine a step if there are none.
+  /// Hands up to `most` completions to `take`, stepping its workers if there are none.
   template <class Take>
   std::uint32_t poll(std::uint32_t most, Take take) {
-    if (queue_.is_empty()) engine().poll();
+    Device& device = adapter();
+    if (queue_.is_empty()) device.poll(affinity_.workers.load(std::memory_order_acquire));
     const std::uint32_t count = queue_.poll(most, take);
-    if (count > 0 && engine().sanitizer() != nullptr) [[unlikely]]
+    if (count > 0) Device::note_busy();
+    if (count > 0 && device.sanitizer() != nullptr) [[unlikely]]
       tell_sanitizer();
+    os::ErrorLog::flush_if_needed();
     return count;
   }
 
@@ -52,17 +56,18 @@ class Cq final : public EventSource, public ibv_cq_ex {
   void after_fork_in_child() override;
 
  private:
-  static void tell_sanitizer();
+  [[gnu::noinline]] static void tell_sanitizer();
   void add_extended_polling();
   bool take_current();
+  Instant current_time() const;
 
+  WorkerAffinity affinity_{&queue_};
   CompletionQueue queue_;
   Channel* channel_;
   Unacknowledged unacknowledged_completions_;
 
   // Extended polling shows one completion at a time, to the one thread between start and end.
-  bool is_single_threaded_;
-  std::mutex batch_;
+  OptionalMutex batch_;
   Completion current_{};
 };
 

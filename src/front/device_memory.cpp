@@ -48,7 +48,7 @@ class Dm final : public Resource, public ibv_dm {
         return refuse(EINVAL, "{} at offset {} are not whole words; make both multiples of 4",
                       counted(size, "byte"), offset);
       }
-      const Engine::Hold hold{engine()};
+
       copy_bytes(bytes.data());
       return {};
     });

@@ -4,18 +4,14 @@
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 
-#include <condition_variable>
-
 #include "adapter/device/explain.hpp"
 #include "base/time.hpp"
+#include "os/clock.hpp"
 
 namespace verbena::front {
 namespace {
 
-std::condition_variable& acknowledgements() {
-  static auto* const signal = new std::condition_variable;
-  return *signal;
-}
+constexpr Duration kWaitBeforeExplaining = 1s;
 
 Result<os::Descriptor> make_semaphore() {
   return os::adopt(eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE), "make an eventfd");
@@ -24,28 +20,25 @@ Result<os::Descriptor> make_semaphore() {
 }  // namespace
 
 void Unacknowledged::acknowledge(unsigned events) {
-  const std::scoped_lock lock{EventQueue::mutex()};
-  count_ -= std::min<std::uint64_t>(events, count_);
-  acknowledgements().notify_all();
+  for (std::uint32_t count = count_;
+       !count_.compare_exchange_weak(count, count - std::min(events, count));) {
+  }
+  if (waiters_ > 0) wake_all(count_);
 }
 
-void Unacknowledged::wait(std::string_view owner, std::string_view acknowledging_verb) {
-  std::unique_lock lock{EventQueue::mutex()};
-  const auto are_none = [this] { return count_ == 0; };
-  if (acknowledgements().wait_for(lock, 1s, are_none)) return;
-  explain(text("destroying {} waits for {}; call {}", owner,
-               counted(count_, "unacknowledged event"), acknowledging_verb));
-  acknowledgements().wait(lock, are_none);
-}
-
-std::mutex& EventQueue::mutex() {
-  static std::mutex all_queues;
-  return all_queues;
-}
-
-void EventQueue::after_fork_in_child() {
-  std::construct_at(&acknowledgements());
-  mutex().unlock();
+void Unacknowledged::wait(std::string_view owner, std::string_view acknowledging_verb) const {
+  if (count_ == 0) return;
+  ++waiters_;
+  Instant explain_at = os::now() + kWaitBeforeExplaining;
+  for (std::uint32_t count = 0; (count = count_) != 0;) {
+    if (os::now() >= explain_at) {
+      explain(text("destroying {} waits for {}; call {}", owner,
+                   counted(count, "unacknowledged event"), acknowledging_verb));
+      explain_at = kNever;
+    }
+    wait_for_change(count_, count, std::max(explain_at - os::now(), Duration::zero()));
+  }
+  --waiters_;
 }
 
 Result<EventQueue> EventQueue::create() {
@@ -54,7 +47,7 @@ Result<EventQueue> EventQueue::create() {
 
 void EventQueue::push(const Event& event) {
   {
-    const std::scoped_lock lock{mutex()};
+    const std::scoped_lock lock{mutex_};
     events_.push_back(event);
   }
   const std::uint64_t one = 1;
@@ -65,17 +58,17 @@ std::optional<EventQueue::Event> EventQueue::take() {
   while (true) {
     std::uint64_t one = 0;
     if (read(fd(), &one, sizeof one) < 0) return std::nullopt;
-    const std::scoped_lock lock{mutex()};
+    const std::scoped_lock lock{mutex_};
     if (events_.empty()) continue;  // Its object was destroyed meanwhile.
     const Event event = events_.front();
     events_.pop_front();
-    if (event.account != nullptr) ++event.account->count_;
+    if (event.unacknowledged != nullptr) ++event.unacknowledged->count_;
     return event;
   }
 }
 
 void EventQueue::forget(const void* element) {
-  const std::scoped_lock lock{mutex()};
+  const std::scoped_lock lock{mutex_};
   std::uint64_t one = 0;
   const iovec buffer{&one, sizeof one};
   for (auto dropped =
@@ -86,7 +79,8 @@ void EventQueue::forget(const void* element) {
 }
 
 void EventQueue::separate_from_parent() {
-  events_.clear();
+  mutex_.reset_after_fork();
+  std::construct_at(&events_);  // Another thread may have been changing it.
   if (const auto fresh = make_semaphore()) {
     fcntl(fresh->get(), F_SETFL, fcntl(fd(), F_GETFL));
     dup3(fresh->get(), fd(), O_CLOEXEC);

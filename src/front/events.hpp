@@ -6,22 +6,25 @@
 #include <mutex>
 #include <optional>
 
+#include "base/mutex.hpp"
 #include "os/descriptor.hpp"
 
 namespace verbena::front {
 
 /// How many events of one kind a program has taken about an object and not acknowledged.
-/// EventQueue::mutex() guards it.
+/// Any thread may call it.
 class Unacknowledged {
  public:
   void acknowledge(unsigned events);
   /// Blocks until there are none, saying so if that takes long. `owner` is for the explanation.
-  void wait(std::string_view owner, std::string_view acknowledging_verb);
+  void wait(std::string_view owner, std::string_view acknowledging_verb) const;
   void forget() { count_ = 0; }
 
  private:
   friend class EventQueue;
-  std::uint64_t count_ = 0;
+  std::atomic<std::uint32_t> count_ = 0;
+  static inline std::atomic<unsigned> waiters_ =
+      0;  ///< Of the process, since a waiter may free this.
 };
 
 /// Events that a program waits for on a descriptor: a completion channel's, or a device's.
@@ -31,15 +34,12 @@ class EventQueue {
   struct Event {
     void* element;  ///< The object, as the program knows it.
     ibv_event_type type;
-    Unacknowledged* account;  ///< Null if nothing waits for the acknowledgement.
+    Unacknowledged* unacknowledged;  ///< Null if nothing waits for the acknowledgement.
   };
 
-  /// One lock guards all queues. It is taken last.
-  static std::mutex& mutex();
-  /// With that lock held since before the fork. Releases it.
-  static void after_fork_in_child();
-
   static Result<EventQueue> create();
+  /// Only while it is new.
+  EventQueue(EventQueue&& other) noexcept : fd_{std::move(other.fd_)} {}
 
   int fd() const { return fd_.get(); }
   void push(const Event& event);
@@ -54,6 +54,7 @@ class EventQueue {
   explicit EventQueue(os::Descriptor fd) : fd_{std::move(fd)} {}
 
   os::Descriptor fd_;
+  Mutex mutex_;
   std::deque<Event> events_;
 };
 

@@ -9,4 +9,8 @@ namespace verbena::front {
 /// or an explanation has no caller to refuse. New objects would use it up, and so ask this first.
 Result<> check_heap();
 
+// For the fork handlers.
+void lock_heap_reserve();
+void unlock_heap_reserve();
+
 }  // namespace verbena::front

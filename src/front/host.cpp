@@ -1,6 +1,7 @@
 #include "front/host.hpp"
 
 #include "adapter/device/explain.hpp"
+#include "adapter/device/fault_actions.hpp"
 #include "fabric/config/ports.hpp"
 #include "front/events.hpp"
 #include "front/resource.hpp"
@@ -10,69 +11,80 @@ namespace verbena::front {
 namespace {
 
 /// Never destroyed: the program's threads and ours may still be running at exit.
-std::atomic<Engine*> the_engine;
+std::atomic<Device*> the_adapter;
 bool is_forked = false;
 
+constexpr Duration kLogTimeoutAtExit = 1s;
+
+// Any holder of a lock may allocate, so the heap's reserve is locked last and released first.
+
 void before_fork() {
-  engine().before_fork();
+  adapter().before_fork();
   Registry::instance().mutex().lock();
-  EventQueue::mutex().lock();
+  os::ErrorLog::instance().before_fork();
+  lock_heap_reserve();
 }
 
 void after_fork_in_parent() {
-  EventQueue::mutex().unlock();
+  unlock_heap_reserve();
+  os::ErrorLog::instance().after_fork_in_parent();
   Registry::instance().mutex().unlock();
-  engine().after_fork_in_parent();
+  adapter().after_fork_in_parent();
 }
 
 void after_fork_in_child() {
   is_forked = true;
-  EventQueue::after_fork_in_child();
+  unlock_heap_reserve();
+  os::ErrorLog::instance().after_fork_in_child();
   Registry::instance().after_fork_in_child();
-  engine().after_fork_in_child();
+  adapter().after_fork_in_child();
+}
+
+bool report_leftovers(Device& device) {
+  const Device::Exclusive exclusive{device};
+  if (!is_forked) device.sanitizer()->on_leftovers(registry().list_objects(nullptr), "at exit");
+  return device.sanitizer()->errors() > 0;
 }
 
 [[gnu::destructor]] void at_exit() {
-  Engine* const started = the_engine;
-  if (started == nullptr) return;
-  started->finish();
-  Sanitizer* const sanitizer = started->sanitizer();
-  if (sanitizer == nullptr) return;
-  const Engine::Hold hold{*started};
-  if (!is_forked) sanitizer->on_leftovers(registry().list_objects(nullptr), "at exit");
+  Device* const device = the_adapter;
+  if (device == nullptr) return;
+  device->finish();
+  const bool has_failed = device->sanitizer() != nullptr && report_leftovers(*device);
+  os::ErrorLog::instance().flush(kLogTimeoutAtExit);
   // Without `verbena run` there is nobody else to fail the run.
-  if (sanitizer->errors() > 0 && std::getenv(control::SharedCounters::kVariable) == nullptr)
+  if (has_failed && std::getenv(control::SharedCounters::kVariable) == nullptr)
     std::fflush(nullptr), _exit(EXIT_FAILURE);
 }
 
 }  // namespace
 
-Result<> start_engine() {
+Result<> start_adapter() {
   static std::mutex starting;
-  if (the_engine != nullptr) return {};
+  if (the_adapter != nullptr) return {};
   const std::scoped_lock lock{starting};
-  if (the_engine != nullptr) return {};
+  if (the_adapter != nullptr) return {};
   VERBENA_TRY(settings, Settings::from_variables(Settings::environment()));
   VERBENA_TRY(ports, describe_ports(settings));
-  the_engine = new Engine{std::move(settings), std::move(ports)};
+  the_adapter = new Device{std::move(settings), std::move(ports)};
   pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
   return {};
 }
 
-Engine& engine() { return *the_engine.load(std::memory_order_acquire); }
+Device& adapter() { return *the_adapter.load(std::memory_order_acquire); }
 
-Engine* engine_if_started() { return the_engine.load(std::memory_order_acquire); }
+Device* adapter_if_started() { return the_adapter.load(std::memory_order_acquire); }
 
 Result<> check_faults(std::string_view verb) {
-  Engine* const started = engine_if_started();
-  return started != nullptr ? started->check_call(verb) : Result<>{};
+  Device* const device = adapter_if_started();
+  return device != nullptr && device->has_call_rules() ? evaluate_call(*device, verb) : Result<>{};
 }
 
-int report(std::string_view verb, const Error& refusal) {
-  if (refusal.reason.empty()) return errno = refusal.code;
-  const char* const code = strerrorname_np(refusal.code);
-  explain(text("{} failed with {}: {}", verb, code != nullptr ? code : "an error", refusal.reason));
-  return errno = refusal.code;
+int report(std::string_view verb, const Error& error) {
+  if (error.reason.empty()) return errno = error.code;
+  const char* const code = strerrorname_np(error.code);
+  explain(text("{} failed with {}: {}", verb, code != nullptr ? code : "an error", error.reason));
+  return errno = error.code;
 }
 
 }  // namespace verbena::front

@@ -19,7 +19,7 @@ Result<Region> describe_region(const Pd& domain, void* address, std::size_t leng
   VERBENA_TRY(access, check_access(wanted_access));
   const bool is_on_demand = (access & IBV_ACCESS_ON_DEMAND) != 0;
   if (is_on_demand) VERBENA_CHECK(domain.owner().model().require(kOnDemand));
-  const Backing pinned = engine().sanitizer() != nullptr ? Backing::checked : Backing::mapped;
+  const Backing pinned = adapter().sanitizer() != nullptr ? Backing::checked : Backing::mapped;
   const Region region{.domain = domain.domain(),
                       .iova = (access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : iova,
                       .start = reinterpret_cast<std::uintptr_t>(address),
@@ -44,14 +44,13 @@ class Mw final : public Resource, public ibv_mw {
 
   Mw(Pd& domain, ibv_mw_type window_type)
       : Resource{domain.owner(), kKind}, ibv_mw{domain.context, &domain, 0, serial(), window_type} {
-    const Engine::Hold hold{engine()};
-    rkey = first_key_ = engine().memory().keys.add_window(domain.domain(), type);
+    rkey = first_key_ = adapter().keys().add_window(domain.domain(), type);
   }
 
   Result<> retire(bool /*is_forced*/) override {
-    const Engine::Hold hold{engine()};
-    engine().catch_up();
-    engine().memory().keys.remove(first_key_);
+    adapter().catch_up();
+    adapter().keys().remove(first_key_);
+    adapter().wait_for_workers();
     return {};
   }
 
@@ -84,8 +83,8 @@ ibv_mr* alloc_null_mr(ibv_pd* pd) {
 }
 
 Result<std::uintptr_t> find_on_demand(const ibv_sge& range, PdNumber domain, bool for_writing) {
-  const Engine::Hold hold{engine()};
-  const KeyTable& keys = engine().memory().keys;
+  const std::scoped_lock lock{adapter().mutex()};  // Against ibv_rereg_mr.
+  const KeyTable& keys = adapter().keys();
   const auto extent = keys.translate(range, {domain});
   if (!extent) return refuse(EFAULT, "{}", extent.error().reason);
   if (extent->backing != Backing::on_demand) {
@@ -149,17 +148,24 @@ Mr::Mr(Pd& domain, const Region& region, void* address, bool is_host_memory)
       ibv_mr{domain.context, &domain, address, region.length, serial(), 0, 0},
       domain_{&domain},
       is_host_memory_{is_host_memory} {
-  const Engine::Hold hold{engine()};
-  lkey = rkey = key_ = engine().memory().keys.add_region(region);
-  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_register(key_, region);
+  lkey = rkey = key_ = adapter().keys().add_region(region);
+  if (Sanitizer* const sanitizer = adapter().sanitizer()) {
+    const Device::Exclusive exclusive{adapter()};
+    sanitizer->on_register(key_, region);
+  }
 }
 
 Result<> Mr::retire(bool is_forced) {
-  const Engine::Hold hold{engine()};
-  engine().catch_up();
-  if (!is_forced) VERBENA_CHECK(engine().memory().keys.check_unbound(key_));
-  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_deregister(key_);
-  engine().memory().keys.remove(key_);
+  KeyTable& keys = adapter().keys();
+  adapter().catch_up();
+  if (Sanitizer* const sanitizer = adapter().sanitizer();
+      sanitizer != nullptr && (is_forced || keys.check_unbound(key_))) {
+    const Device::Exclusive exclusive{adapter()};
+    sanitizer->on_deregister(key_);
+  }
+  if (is_forced) keys.remove(key_);
+  if (!is_forced) VERBENA_CHECK(keys.remove_unless_bound(key_));
+  adapter().wait_for_workers();
   return {};
 }
 
@@ -171,16 +177,16 @@ Result<> Mr::reregister(unsigned changes, ibv_pd* new_pd, void* address, std::si
                           (changes & IBV_REREG_MR_CHANGE_PD) != 0 ? new_pd : pd, owner()));
   VERBENA_CHECK(not_null(domain));
 
-  const Engine::Hold hold{engine()};
-  engine().catch_up();
-  KeyTable& keys = engine().memory().keys;
-  VERBENA_CHECK(keys.check_unbound(key_));
+  KeyTable& keys = adapter().keys();
   const Region& before = keys.region(key_);
   VERBENA_TRY(
       after, describe_region(*domain, moves ? address : addr, moves ? size : length,
                              moves ? reinterpret_cast<std::uintptr_t>(address) : before.iova,
                              (changes & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? access : before.access));
-  if (Sanitizer* const sanitizer = engine().sanitizer())
+  adapter().catch_up();
+  const Device::Exclusive exclusive{adapter()};
+  VERBENA_CHECK(keys.check_unbound(key_));
+  if (Sanitizer* const sanitizer = adapter().sanitizer())
     sanitizer->on_deregister(key_), sanitizer->on_register(key_, after);
   keys.replace_region(key_, after);
   registry().replace_use(*this, *domain_, *domain);

@@ -6,13 +6,6 @@ namespace {
 /// The kind of memory, for allocators: the driver's id (unknown) above the driver's own code.
 constexpr std::uint64_t kQueueMemory = 1;
 
-/// A promise that one thread uses some queues. The engine's lock is needed all the same.
-class Td final : public Resource, public ibv_td {
- public:
-  static constexpr Kind kKind{"thread domain", limits::kDomains};
-  explicit Td(Context& device) : Resource{device, kKind}, ibv_td{device.handle()} {}
-};
-
 ibv_td* alloc_td(ibv_context* context, ibv_td_init_attr* attributes) {
   return pointer_verb("ibv_alloc_td", [&]() -> Result<ibv_td*> {
     VERBENA_FIND(Context, device, context);
@@ -41,7 +34,7 @@ ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* a
         (attributes->alloc == nullptr || attributes->free == nullptr)) {
       return refuse(EINVAL, "an allocator needs both alloc and free");
     }
-    return registry().add<ibv_pd>(std::make_unique<Pd>(*inner, *attributes), {inner, td});
+    return registry().add<ibv_pd>(std::make_unique<Pd>(*inner, *attributes, td), {inner, td});
   });
 }
 
@@ -74,8 +67,12 @@ void ProgramAllocator::do_deallocate(void* storage, std::size_t size, std::size_
 Pd::Pd(Context& device)
     : Resource{device, kKind}, ibv_pd{device.handle(), serial()}, domain_{serial()} {}
 
-Pd::Pd(const Pd& inner, const ibv_parent_domain_init_attr& attributes)
-    : Resource{inner.owner(), kKind}, ibv_pd{inner}, domain_{inner.domain_}, is_parent_{true} {
+Pd::Pd(const Pd& inner, const ibv_parent_domain_init_attr& attributes, Td* td)
+    : Resource{inner.owner(), kKind},
+      ibv_pd{inner},
+      domain_{inner.domain_},
+      is_parent_{true},
+      td_{td} {
   if ((attributes.comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) != 0) {
     allocator_ = std::make_unique<ProgramAllocator>(this, attributes);
   }

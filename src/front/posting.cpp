@@ -1,42 +1,91 @@
 // The data path's way in. Handles are trusted here, as they are by every card's library.
 
+#include "adapter/device/fault_actions.hpp"
+#include "adapter/device/qp_commands.hpp"
+#include "base/c_enum.hpp"
 #include "front/qp.hpp"
 
 namespace verbena::front {
 namespace {
 
-/// Posts each request of a list until one is refused, and leaves `request` at that one.
-template <class Request, class Post>
-Result<> post_each(Request*& request, Post post) {
-  for (; request != nullptr; request = request->next) VERBENA_CHECK(post(*request));
-  return {};
-}
-
 template <class Request>
 int finish(std::string_view verb, const Resource& queue, Result<> result, Request* refused,
            Request** bad) {
-  if (result) [[likely]]
-    return 0;
+  if (result) return 0;
   if (bad != nullptr) *bad = refused;
   return report(verb, about(queue, std::move(result)).error());
 }
 
 /// A stopped queue pair still flushes what it is given, even once its device has failed.
-Result<QueuePair*> postable(const Qp& handle) {
-  VERBENA_TRY(qp, handle.queue_pair());
-  if (qp->state() != IBV_QPS_ERR) VERBENA_CHECK(engine().check_live(*qp));
-  return qp;
+Result<> check_postable(const QueuePair& qp) {
+  if (qp.is_attached() || qp.state() == IBV_QPS_ERR) [[likely]]
+    return {};
+  return check_attached(qp);
 }
 
-Result<> noted(Result<> posted, const ReceiveQueue* queue, const ibv_recv_wr& request) {
-  if (engine().sanitizer() != nullptr && posted) [[unlikely]]
-    engine().sanitizer()->on_post(*queue, request);
-  return posted;
+// Sends
+
+bool is_bind(const ibv_send_wr& request) {
+  return number_in<int>(request.opcode) == IBV_WR_BIND_MW;
 }
 
-int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** bad) {
-  Result<> result = post_sends(Qp::of(qp), request, Posting::list);
-  return finish("ibv_post_send", Qp::of(qp), std::move(result), request, bad);
+/// Writes a WQE for each request until one is refused, and leaves `request` at that one.
+Result<> write_wqes(QueuePair& qp, ibv_send_wr*& request, Posting posting) {
+  for (; request != nullptr; request = request->next) {
+    if (is_bind(*request) && posting != Posting::type_1_bind && request->bind_mw.mw != nullptr &&
+        request->bind_mw.mw->type == IBV_MW_TYPE_1) [[unlikely]]
+      return refuse(EINVAL, "the window is of type 1; bind it with ibv_bind_mw");
+    if (const PostError error = qp.post_send(*request); error != PostError::none)
+      return qp.explain(error, *request);
+  }
+  return {};
+}
+
+/// With the worker's lock. `inspect()` sees the new requests before the transport does.
+template <class Inspect>
+Result<> post_locked(const Clock& clock, SharedQp& shared, ibv_send_wr*& request, Posting posting,
+                     Inspect inspect) {
+  QueuePair& qp = shared.qp;
+  VERBENA_CHECK(check_postable(qp));
+  Result<> result = write_wqes(qp, request, posting);
+  if (!result && posting == Posting::all_or_none) qp.sends.roll_back();
+  qp.sends.ring_doorbell();
+  qp.sends.fetch();
+  inspect();
+  shared.worker.ring_doorbell(clock, qp);
+  return result;
+}
+
+Result<> post_with_hooks(Qp& handle, ibv_send_wr*& request, Posting posting) {
+  VERBENA_CHECK(check_faults("ibv_post_send"));
+  VERBENA_TRY(shared, handle.local());
+  const Device::Exclusive exclusive{adapter()};
+  const std::uint64_t first = shared->qp.sends.tail();
+  return post_locked(exclusive.clock, *shared, request, posting, [&, &qp = shared->qp] {
+    if (Sanitizer* const sanitizer = adapter().sanitizer()) sanitizer->on_post(qp, first);
+    evaluate_posts(adapter(), qp, first);
+  });
+}
+
+[[gnu::noinline]] int post_rest(Qp& handle, ibv_send_wr* request, ibv_send_wr** bad) {
+  Result<> result = post_sends(handle, request, Posting::list);
+  return finish("ibv_post_send", handle, std::move(result), request, bad);
+}
+
+/// Posts the plain requests at the front of a list. post_rest() takes any others, and explains.
+[[gnu::flatten]] int post_send(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** bad) {
+  SharedQp* const shared = Qp::of(handle).shared();
+  if (shared != nullptr && !adapter().has_hooks()) [[likely]] {
+    QueuePair& qp = shared->qp;
+    const Worker::Guard guard{shared->worker};
+    while (request != nullptr && qp.is_attached() && !is_bind(*request) &&
+           qp.post_send(*request) == PostError::none)
+      request = request->next;
+    qp.sends.ring_doorbell();
+    qp.sends.fetch();
+    shared->worker.ring_doorbell(guard.clock, qp);
+  }
+  return request == nullptr ? 0 : post_rest(Qp::of(handle), request, bad);
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
@@ -45,55 +94,79 @@ int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
   request.bind_mw = {window, ibv_inc_rkey(window->rkey), bind->bind_info};
   ibv_send_wr* list = &request;
   Result<> result = post_sends(Qp::of(qp), list, Posting::type_1_bind);
-  if (result) window->rkey = request.bind_mw.rkey;
-  return finish<ibv_send_wr>("ibv_bind_mw", Qp::of(qp), std::move(result), nullptr, nullptr);
+  if (!result) return report("ibv_bind_mw", about(Qp::of(qp), std::move(result)).error());
+  window->rkey = request.bind_mw.rkey;
+  return 0;
 }
 
-int post_recv(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
+// Receives
+
+/// Posts each request until one is refused, and returns that one.
+ibv_recv_wr* post_receives(ReceiveQueue& queue, ibv_recv_wr* request) {
+  const std::scoped_lock lock{queue.producer_lock()};
+  while (request != nullptr && queue.post(*request)) request = request->next;
+  return request;
+}
+
+/// The same, with the sanitizer and an explanation. It leaves `request` at the one that is refused.
+Result<> post_and_explain(ReceiveQueue& queue, ibv_recv_wr*& request) {
+  const std::scoped_lock lock{queue.producer_lock()};
+  for (; request != nullptr; request = request->next) {
+    if (!queue.post(*request)) return queue.explain_refusal(*request);
+    if (Sanitizer* const sanitizer = adapter().sanitizer()) sanitizer->on_post(queue, *request);
+  }
+  return {};
+}
+
+/// Also flushes what was posted while the queue pair was stopping.
+[[gnu::noinline]] int post_rest(Qp& handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
   Result<> result = [&]() -> Result<> {
-    VERBENA_CHECK(engine().check_call("ibv_post_recv"));
-    const Engine::Hold hold{engine()};
-    VERBENA_TRY(qp, postable(Qp::of(handle)));
-    Result<> posted = post_each(request, [&](const ibv_recv_wr& each) {
-      return noted(qp->post_receive(each), qp->receive_target(0).queue, each);
-    });
-    if (qp->state() == IBV_QPS_ERR) qp->settle();
+    VERBENA_CHECK(check_faults("ibv_post_recv"));
+    VERBENA_TRY(shared, handle.local());
+    QueuePair& qp = shared->qp;
+    const Worker::Guard guard{shared->worker};
+    if (request != nullptr)
+      VERBENA_CHECK(check_postable(qp).and_then([&] { return qp.check_post_receive(); }));
+    Result<> posted = post_and_explain(qp.receives(), request);
+    if (qp.state() == IBV_QPS_ERR) qp.handle_errors();
     return posted;
   }();
-  return finish("ibv_post_recv", Qp::of(handle), std::move(result), request, bad);
+  return finish("ibv_post_recv", handle, std::move(result), request, bad);
 }
 
-int post_srq_recv(ibv_srq* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
-  Srq& srq = *static_cast<Srq*>(handle);
-  Result<> result = [&]() -> Result<> {
-    VERBENA_CHECK(engine().check_call("ibv_post_srq_recv"));
-    const Engine::Hold hold{engine()};
-    return post_each(request, [&](const ibv_recv_wr& each) {
-      return noted(srq.queue().post(each), &srq.queue(), each);
-    });
-  }();
+[[gnu::flatten]] int post_recv(ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
+  SharedQp* const shared = Qp::of(handle).shared();
+  if (shared != nullptr && !adapter().has_hooks() && shared->qp.is_receive_queue_ready())
+      [[likely]] {
+    request = post_receives(shared->qp.receives(), request);
+    if (request == nullptr && shared->qp.is_receive_queue_ready()) return 0;
+  }
+  return post_rest(Qp::of(handle), request, bad);
+}
+
+[[gnu::noinline]] int post_rest(Srq& srq, ibv_recv_wr* request, ibv_recv_wr** bad) {
+  Result<> result = check_faults("ibv_post_srq_recv").and_then([&] {
+    std::optional<Device::Exclusive> exclusive;
+    if (adapter().sanitizer() != nullptr) exclusive.emplace(adapter());
+    return post_and_explain(srq.queue(), request);
+  });
   return finish("ibv_post_srq_recv", srq, std::move(result), request, bad);
+}
+
+[[gnu::flatten]] int post_srq_recv(ibv_srq* handle, ibv_recv_wr* request, ibv_recv_wr** bad) {
+  Srq& srq = *static_cast<Srq*>(handle);
+  if (!adapter().has_hooks()) request = post_receives(srq.queue(), request);
+  return request == nullptr ? 0 : post_rest(srq, request, bad);
 }
 
 }  // namespace
 
 Result<> post_sends(Qp& handle, ibv_send_wr*& request, Posting posting) {
-  VERBENA_CHECK(engine().check_call("ibv_post_send"));
-  const Engine::Hold hold{engine()};
-  VERBENA_TRY(qp, postable(handle));
-  const std::uint64_t before = qp->sends.tail();
-  Result<> result = post_each(request, [&](const ibv_send_wr& each) -> Result<> {
-    if (each.opcode == IBV_WR_BIND_MW && posting != Posting::type_1_bind &&
-        each.bind_mw.mw != nullptr && each.bind_mw.mw->type == IBV_MW_TYPE_1) {
-      return refuse(EINVAL, "the window is of type 1; bind it with ibv_bind_mw");
-    }
-    return qp->post_send(each);
-  });
-  if (!result && posting == Posting::all_or_none)
-    qp->sends.unpost(static_cast<std::uint32_t>(qp->sends.tail() - before));
-  engine().note_posted(*qp, before);
-  engine().transmit_soon(*qp);
-  return result;
+  SharedQp* const shared = handle.shared();
+  if (adapter().has_hooks() || shared == nullptr) [[unlikely]]
+    return post_with_hooks(handle, request, posting);
+  const Worker::Guard guard{shared->worker};
+  return post_locked(guard.clock, *shared, request, posting, [] {});
 }
 
 void add_posting_operations(verbs_context& verbs) {

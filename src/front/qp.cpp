@@ -1,5 +1,6 @@
 #include "front/qp.hpp"
 
+#include "adapter/device/qp_commands.hpp"
 #include "base/c_enum.hpp"
 #include "front/ucma.hpp"
 #include "protocol/verbs/names.hpp"
@@ -97,15 +98,22 @@ Result<ibv_qp_cap> grant_capacity(ibv_qp_cap capacity, const QpDependencies& par
 
 std::shared_ptr<SharedQp> assemble(const Context& device, const ibv_qp_init_attr_ex& wanted,
                                    const QpDependencies& parts) {
-  return std::make_shared<SharedQp>([&](EventTarget& events) {
+  Td* const td = parts.pd != nullptr ? parts.pd->thread_domain() : nullptr;
+  const auto affinity_of = [](Cq* cq) { return cq != nullptr ? &cq->affinity() : nullptr; };
+  Worker& worker =
+      adapter().place({parts.xrcd != nullptr ? &parts.xrcd->domain().affinity : nullptr,
+                       affinity_of(parts.receive_cq), affinity_of(parts.send_cq)},
+                      td != nullptr ? &td->affinity : nullptr);
+  return std::make_shared<SharedQp>(worker, [&](EventTarget& events) {
     return QpParts{.type = wanted.qp_type,
                    .port = device.port(),
-                   .dma = engine().memory(),
-                   .notifier = engine().notifier(),
+                   .dma = worker.dma(),
+                   .notifier = worker.notifier(),
                    .events = events,
                    .domain = parts.pd != nullptr ? parts.pd->domain() : PdNumber{},
                    .capacity = wanted.cap,
                    .signal_all = wanted.sq_sig_all != 0,
+                   .single_threaded = td != nullptr && td->can_fence,
                    .expects_flushes = ucma::is_in_use(),
                    .send_cq = parts.send_cq != nullptr ? &parts.send_cq->queue() : nullptr,
                    .receive_cq = parts.receive_cq != nullptr ? &parts.receive_cq->queue() : nullptr,
@@ -118,11 +126,14 @@ std::shared_ptr<SharedQp> assemble(const Context& device, const ibv_qp_init_attr
 /// Numbers the queue pair, and lets others in its XRC domain find it.
 Result<> attach(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
   QueuePair& qp = shared->qp;
-  VERBENA_CHECK(engine().add(qp));
+  VERBENA_CHECK(add_qp(adapter(), shared->worker, qp));
   if (xrcd == nullptr) return {};
+  const std::scoped_lock lifecycle{adapter().lifecycle()};
   XrcDomain& domain = xrcd->domain();
   domain.receivers[qp.number] = shared;
-  if (!domain.name.empty()) engine().attachment()->daemon().enlist(domain.name_of(qp.number));
+  FabricMember* const member = adapter().member();
+  if (!domain.name.empty() && member != nullptr)
+    member->daemon()->enlist(domain.name_of(qp.number));
   return {};
 }
 
@@ -132,25 +143,22 @@ Result<ibv_qp*> create(ibv_context* context, ibv_qp_init_attr_ex& wanted) {
   VERBENA_TRY(parts, find_dependencies(device, wanted));
   VERBENA_TRY(capacity, grant_capacity(wanted.cap, parts, device.model()));
   wanted.cap = capacity;
-  VERBENA_CHECK(engine().ensure_attached(device.port()));
+  VERBENA_CHECK(adapter().ensure_attached(device.port()));
 
   const auto shared = assemble(device, wanted, parts);
-  std::unique_ptr<Qp> qp;
-  {
-    const Engine::Hold hold{engine()};
-    VERBENA_CHECK(attach(shared, parts.xrcd));
-    qp = std::make_unique<Qp>(device,
-                              ibv_qp{.qp_context = wanted.qp_context,
-                                     .pd = parts.pd,
-                                     .send_cq = ibv_cq_ex_to_cq(parts.send_cq),
-                                     .recv_cq = ibv_cq_ex_to_cq(parts.receive_cq),
-                                     .srq = parts.srq,
-                                     .qp_num = shared->qp.number,
-                                     .qp_type = wanted.qp_type},
-                              shared, parts.xrcd);
-  }
+  VERBENA_CHECK(attach(shared, parts.xrcd));
+  auto qp = std::make_unique<Qp>(device,
+                                 ibv_qp{.qp_context = wanted.qp_context,
+                                        .pd = parts.pd,
+                                        .send_cq = ibv_cq_ex_to_cq(parts.send_cq),
+                                        .recv_cq = ibv_cq_ex_to_cq(parts.receive_cq),
+                                        .srq = parts.srq,
+                                        .qp_num = shared->qp.number,
+                                        .qp_type = wanted.qp_type},
+                                 shared, parts.xrcd);
   if (has(wanted, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
-    qp->batch = std::make_unique<WorkBatch>(*qp, wanted);
+    qp->batch = std::make_unique<WorkBatch>(
+        *qp, wanted, parts.pd != nullptr && parts.pd->thread_domain() != nullptr);
   return registry().add<ibv_qp>(std::move(qp),
                                 {parts.pd, parts.xrcd, parts.send_cq, parts.receive_cq, parts.srq});
 }
@@ -165,9 +173,9 @@ ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) {
 Result<std::shared_ptr<SharedQp>> find_receiver(const XrcDomain& domain, Qpn number) {
   if (const auto found = domain.receivers.find(number); found != domain.receivers.end())
     return found->second.lock();
-  Attachment* const attachment = engine().attachment();
-  if (!domain.name.empty() && attachment != nullptr &&
-      attachment->daemon().members(domain.name_of(number)).any()) {
+  FabricMember* const member = adapter().member();
+  if (!domain.name.empty() && member != nullptr &&
+      member->daemon()->members(domain.name_of(number)).any()) {
     return nullptr;
   }
   return refuse(EINVAL,
@@ -191,7 +199,7 @@ ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* wanted) {
     VERBENA_CHECK(not_null(xrcd));
     std::unique_ptr<Qp> qp;
     {
-      const Engine::Hold hold{engine()};
+      const std::scoped_lock lifecycle{adapter().lifecycle()};
       VERBENA_TRY(shared, find_receiver(xrcd->domain(), wanted->qp_num));
       const bool has_context = (wanted->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0;
       qp = std::make_unique<Qp>(device,
@@ -204,32 +212,34 @@ ibv_qp* open_qp(ibv_context* context, ibv_qp_open_attr* wanted) {
   });
 }
 
-/// Runs `act` on a handle's queue pair, under the engine's lock.
+/// Runs `act` on a handle and its queue pair, with no lock held.
 template <class Act>
 int qp_verb(std::string_view verb, ibv_qp* handle, Act act) {
   return errno_verb(verb, [&]() -> Result<> {
     VERBENA_FIND(Qp, found, handle);
-    const Engine::Hold hold{engine()};
     return about(found,
-                 found.queue_pair().and_then([&](QueuePair* qp) { return act(found, *qp); }));
+                 found.local().and_then([&](SharedQp* shared) { return act(found, *shared); }));
   });
 }
 
 /// Bursts last some tens of microseconds, or one packet, whatever sizes the program suggests.
 int modify_rate_limit(ibv_qp* qp, ibv_qp_rate_limit_attr* wanted) {
-  return qp_verb("ibv_modify_qp_rate_limit", qp, [&](Qp& /*handle*/, QueuePair& pair) -> Result<> {
+  return qp_verb("ibv_modify_qp_rate_limit", qp, [&](Qp& /*handle*/, SharedQp& shared) -> Result<> {
     VERBENA_CHECK(not_null(wanted));
     VERBENA_CHECK(check_mask("comp_mask", wanted->comp_mask, 0, EINVAL));
-    VERBENA_CHECK(pair.port.model.require(kRateLimit));
-    if (pair.state() != IBV_QPS_RTS)
-      return refuse(EINVAL, "it is in {}; move it to RTS first", name(pair.state()));
-    return engine().modify(pair, {.rate_limit = wanted->rate_limit}, IBV_QP_RATE_LIMIT);
+    VERBENA_CHECK(shared.qp.port.model.require(kRateLimit));
+    if (const Worker::Guard guard{shared.worker}; shared.qp.state() != IBV_QPS_RTS)
+      return refuse(EINVAL, "it is in {}; move it to RTS first", name(shared.qp.state()));
+    return modify_qp(adapter(), shared.worker, shared.qp, {.rate_limit = wanted->rate_limit},
+                     IBV_QP_RATE_LIMIT);
   });
 }
 
-Result<Gid> check_group(const QueuePair& qp, const ibv_gid* gid, std::uint16_t lid) {
+Result<Gid> check_group(const SharedQp& shared, const ibv_gid* gid, std::uint16_t lid) {
+  const QueuePair& qp = shared.qp;
   VERBENA_CHECK(not_null(gid));
-  VERBENA_CHECK(engine().check_live(qp));
+  if (const Worker::Guard guard{shared.worker}; !qp.is_attached())
+    VERBENA_CHECK(check_attached(qp));
   const Gid group = Gid::from_bytes(gid->raw);
   if (qp.type != IBV_QPT_UD)
     return refuse(EINVAL, "{} QPs take no multicast; use UD", name(qp.type));
@@ -251,31 +261,49 @@ Qp::Qp(Context& device, const ibv_qp& description, std::shared_ptr<SharedQp> sha
   qp_base = description;
   qp_base.context = device.handle();
   qp_base.handle = serial();
-  if (shared_) shared_->handles.push_back(this);
+  if (!shared_) return;
+  const Worker::Guard guard{shared_->worker};
+  shared_->handles.push_back(this);
+}
+
+Result<> Qp::leave_groups(bool is_forced) {
+  if (groups.empty()) return {};
+  if (const Worker::Guard guard{shared_->worker}; !shared_->qp.is_attached()) return {};
+  if (!is_forced)
+    return refuse(EBUSY, "{} is attached to {}; call ibv_detach_mcast first", label(),
+                  to_string(groups[0]));
+  for (const Gid& group : groups) adapter().multicast().detach(shared_->worker, shared_->qp, group);
+  return {};
 }
 
 Result<> Qp::retire(bool is_forced) {
   if (!shared_) return {};
-  const Engine::Hold hold{engine()};
   QueuePair& qp = shared_->qp;
-  if (!groups.empty() && engine().check_live(qp)) {
-    if (!is_forced)
-      return refuse(EBUSY, "{} is attached to {}; call ibv_detach_mcast first", label(),
-                    to_string(groups[0]));
-    for (const Gid& group : groups) engine().attachment()->detach_from_group(qp, group);
+  std::unique_lock lifecycle{adapter().lifecycle(), std::defer_lock};
+  if (xrcd_ != nullptr || !groups.empty()) lifecycle.lock();
+  VERBENA_CHECK(leave_groups(is_forced));
+  bool is_attached = false;
+  {
+    const Worker::Guard guard{shared_->worker};
+    std::erase(shared_->handles, this);
+    forget_async_events();
+    if (!shared_->handles.empty()) return {};
+    is_attached = qp.is_attached();
   }
-  std::erase(shared_->handles, this);
-  forget_async_events();
-  if (!shared_->handles.empty()) return {};
-
   if (xrcd_ != nullptr) {
     XrcDomain& domain = xrcd_->domain();
     domain.receivers.erase(qp.number);
-    if (!domain.name.empty() && engine().check_live(qp))
-      engine().attachment()->daemon().withdraw(domain.name_of(qp.number));
+    FabricMember* const member = is_attached ? adapter().member() : nullptr;
+    if (!domain.name.empty() && member != nullptr)
+      member->daemon()->withdraw(domain.name_of(qp.number));
   }
-  engine().remove(qp);
+  remove_qp(adapter(), shared_->worker, qp);
   return {};
+}
+
+void Qp::after_fork_in_child() {
+  EventSource::after_fork_in_child();
+  if (shared_) shared_->qp.receives().reset_after_fork();
 }
 
 void add_qp_operations(verbs_context& verbs) {
@@ -298,13 +326,14 @@ VERBENA_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr)
 }
 
 VERBENA_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  return qp_verb("ibv_modify_qp", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
+  return qp_verb("ibv_modify_qp", qp, [&](Qp& handle, SharedQp& shared) -> Result<> {
     VERBENA_CHECK(not_null(attr));
     // Stopping it is part of tidying up.
     if ((attr_mask & IBV_QP_STATE) == 0 || attr->qp_state != IBV_QPS_ERR)
       VERBENA_CHECK(handle.owner().check_present());
-    VERBENA_CHECK(engine().modify(pair, *attr, static_cast<unsigned>(attr_mask)));
-    if ((attr_mask & IBV_QP_STATE) != 0) qp->state = attr->qp_state;
+    VERBENA_CHECK(
+        modify_qp(adapter(), shared.worker, shared.qp, *attr, static_cast<unsigned>(attr_mask)));
+    if ((attr_mask & IBV_QP_STATE) != 0) std::atomic_ref{qp->state} = attr->qp_state;
     return {};
   });
 }
@@ -312,10 +341,12 @@ VERBENA_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
 /// The mask is only a hint, so every attribute is filled in.
 VERBENA_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/,
                                 ibv_qp_init_attr* init_attr) {
-  return qp_verb("ibv_query_qp", qp, [&](Qp& /*handle*/, const QueuePair& pair) -> Result<> {
+  return qp_verb("ibv_query_qp", qp, [&](Qp& /*handle*/, SharedQp& shared) -> Result<> {
     VERBENA_CHECK(not_null(attr, init_attr));
+    const Worker::Guard guard{shared.worker};
+    const QueuePair& pair = shared.qp;
     *attr = static_cast<const ibv_qp_attr&>(pair.attributes);
-    attr->cur_qp_state = qp->state = pair.state();
+    attr->cur_qp_state = std::atomic_ref{qp->state} = pair.state();
     attr->cap = pair.capacity;
     if (pair.type == IBV_QPT_UD) attr->path_mtu = pair.port.mtu;
     *init_attr = {
@@ -335,18 +366,20 @@ VERBENA_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
 }
 
 VERBENA_EXPORT int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
-  return qp_verb("ibv_attach_mcast", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
-    VERBENA_TRY(group, check_group(pair, gid, lid));
-    VERBENA_CHECK(engine().attachment()->attach_to_group(pair, group));
+  return qp_verb("ibv_attach_mcast", qp, [&](Qp& handle, SharedQp& shared) -> Result<> {
+    const std::scoped_lock lifecycle{adapter().lifecycle()};
+    VERBENA_TRY(group, check_group(shared, gid, lid));
+    VERBENA_CHECK(adapter().multicast().attach(shared.worker, shared.qp, group));
     if (std::ranges::count(handle.groups, group) == 0) handle.groups.push_back(group);
     return {};
   });
 }
 
 VERBENA_EXPORT int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* gid, std::uint16_t lid) {
-  return qp_verb("ibv_detach_mcast", qp, [&](Qp& handle, QueuePair& pair) -> Result<> {
-    VERBENA_TRY(group, check_group(pair, gid, lid));
-    VERBENA_CHECK(engine().attachment()->detach_from_group(pair, group));
+  return qp_verb("ibv_detach_mcast", qp, [&](Qp& handle, SharedQp& shared) -> Result<> {
+    const std::scoped_lock lifecycle{adapter().lifecycle()};
+    VERBENA_TRY(group, check_group(shared, gid, lid));
+    VERBENA_CHECK(adapter().multicast().detach(shared.worker, shared.qp, group));
     std::erase(handle.groups, group);
     return {};
   });

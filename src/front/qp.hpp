@@ -8,16 +8,17 @@ namespace verbena::front {
 class Qp;
 
 /// A queue pair, which lives until its last handle is destroyed. Only an XRC receive QP can have
-/// more than one. The engine's lock guards it.
+/// more than one. Its worker's lock guards it.
 class SharedQp final : public EventTarget {
  public:
   template <class MakeParts>
-  explicit SharedQp(MakeParts make_parts) : qp{make_parts(*this)} {}
+  SharedQp(Worker& its_worker, MakeParts make_parts) : worker{its_worker}, qp{make_parts(*this)} {}
 
   void on_async_event(ibv_event_type type) override;
 
-  QueuePair qp;
+  Worker& worker;
   std::vector<Qp*> handles;
+  QueuePair qp;
 };
 
 /// ibv_qp_ex grows at its end, and newer programs may read the pointers there.
@@ -40,17 +41,23 @@ class Qp final : public EventSource, public ExtendedQp {
   std::string label() const override { return text("QP {:#x}", qp_base.qp_num); }
   Result<> retire(bool is_forced) override;
 
-  Result<QueuePair*> queue_pair() const {
-    if (shared_) [[likely]]
-      return &shared_->qp;
+  void after_fork_in_child() override;
+
+  /// Null for a handle to an XRC receive QP of another process.
+  SharedQp* shared() const { return shared_.get(); }
+  /// The same, with an error in place of null.
+  Result<SharedQp*> local() const {
+    if (shared_) return shared_.get();
     return refuse(EOPNOTSUPP, "it belongs to another process; use it from the one that created it");
   }
-  /// The groups that it is attached to. The engine's lock guards them.
+  /// The groups that it is attached to. The adapter's lifecycle lock guards them.
   std::vector<Gid> groups;
   /// Set if it was created for the ibv_wr_* calls.
   std::unique_ptr<WorkBatch> batch;
 
  private:
+  Result<> leave_groups(bool is_forced);
+
   std::shared_ptr<SharedQp> shared_;
   Xrcd* xrcd_;
 };

@@ -99,11 +99,18 @@ ibv_device_attr_ex extended_attributes(const Port& port) {
       .phys_port_cnt_ex = 1};
 }
 
+Counters add_up_counters(const Port& port) {
+  Counters sum;
+  if (const FabricMember* const member = adapter().member())
+    for_each_worker(adapter().workers().all(),
+                    [&](WorkerIndex worker) { sum += member->counters(port).workers[worker]; });
+  return sum;
+}
+
 ibv_port_attr port_attributes(const Port& port) {
   const bool is_ethernet = port.kind != LinkKind::ib;
-  const Engine::Hold hold{engine()};
-  const Counters counters =
-      engine().attachment() != nullptr ? engine().attachment()->counters(port) : Counters{};
+  const Device::Exclusive exclusive{adapter()};
+  const Counters counters = add_up_counters(port);
   return {
       .state = port.is_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
       .max_mtu = IBV_MTU_4096,
@@ -143,7 +150,7 @@ Result<const Port*> find_port(ibv_context* context, std::uint32_t number, const 
 
 /// The slots of the table that are in use.
 std::vector<ibv_gid_entry> gid_entries(const Port& port) {
-  const Engine::Hold hold{engine()};
+  const std::scoped_lock lock{adapter().mutex()};
   std::vector<ibv_gid_entry> entries;
   for (std::uint32_t index = 0; const GidEntry& slot : port.shown_gids()) {
     ibv_gid_entry entry{.gid_index = index++,
@@ -228,7 +235,7 @@ VERBENA_EXPORT int ibv_query_port_speed(ibv_context* context, std::uint32_t port
                                         std::uint64_t* speed) {
   return errno_verb("ibv_query_port_speed", [&]() -> Result<> {
     VERBENA_TRY(port, find_port(context, port_num, speed));
-    const Engine::Hold hold{engine()};
+    const std::scoped_lock lock{adapter().mutex()};
     *speed = port->is_up ? identity::kMegabitsPerSecond / 100 : 0;
     return {};
   });

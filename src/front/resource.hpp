@@ -33,7 +33,7 @@ class Resource {
   /// "PD 3".
   virtual std::string label() const { return text("{} {}", kind_.name, serial_); }
 
-  /// Takes it out of the engine. After that it gets no more work or events.
+  /// Takes it out of the adapter. After that it gets no more work or events.
   /// `is_forced`: its device is closing, so it may not refuse.
   virtual Result<> retire(bool /*is_forced*/) { return {}; }
   /// Blocks until the program has acknowledged the events that it took.
@@ -56,7 +56,7 @@ class Resource {
 
 /// Every live object of the process, by the pointer that the program holds. So a stale, foreign
 /// or NULL pointer is an EINVAL, and an object that another still uses is an EBUSY.
-/// Its lock is taken after the engine's.
+/// Its lock is taken after the adapter's.
 class Registry {
  public:
   using Uses = std::initializer_list<Resource*>;  ///< Null entries are passed over.
@@ -125,7 +125,7 @@ class Registry {
 };
 
 /// Puts an object's name in front of an error that does not have it.
-inline Result<> about(const Resource& resource, Result<> result) {
+[[gnu::noinline]] inline Result<> about(const Resource& resource, Result<> result) {
   if (!result) result.error().reason.insert(0, resource.label() + ": ");
   return result;
 }

@@ -58,13 +58,19 @@ Srq::Srq(Pd& domain, const ibv_srq_init_attr_ex& attributes, Xrcd* xrcd, Cq* cq)
               .srq_context = attributes.srq_context,
               .pd = &domain,
               .handle = serial()},
-      queue_{domain.domain(), attributes.attr.max_wr, attributes.attr.max_sge, domain.storage()},
+      queue_{{.domain = domain.domain(),
+              .depth = attributes.attr.max_wr,
+              .max_sge = attributes.attr.max_sge,
+              .is_shared = true,
+              .single_threaded = domain.thread_domain() != nullptr,
+              .storage = domain.storage()}},
       storage_{domain.storage()},
       xrcd_{xrcd},
       cq_{cq} {
   if (xrcd_ == nullptr) return;
+  adapter().place({&xrcd_->domain().affinity, &cq_->affinity()}, nullptr);
+  const Device::Exclusive exclusive{adapter()};
   // Drawn at random, so that a number meant for another process is unlikely to be one of ours.
-  const Engine::Hold hold{engine()};
   do {
     number_ = os::random_number() & kMax24Bits;
   } while (
@@ -85,23 +91,28 @@ Result<> Srq::modify(const ibv_srq_attr& attributes, unsigned mask) {
     VERBENA_CHECK(check_range("max_wr", attributes.max_wr, 1, owner().model().srq_requests));
     ring.emplace(attributes.max_wr, queue_.max_sge(), storage_);
   }
-  const Engine::Hold hold{engine()};
-  const std::uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attributes.srq_limit : queue_.limit();
-  VERBENA_CHECK(check_range("srq_limit", limit, 0, ring ? attributes.max_wr : queue_.depth()));
-  if (ring) VERBENA_CHECK(queue_.resize(*ring));
-  queue_.set_limit(limit, *this);
+  const ibv_srq_attr before = queue_.attributes();
+  const std::uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attributes.srq_limit : before.srq_limit;
+  VERBENA_CHECK(check_range("srq_limit", limit, 0, ring ? attributes.max_wr : before.max_wr));
+  if (ring) VERBENA_CHECK(queue_.resize(attributes.max_wr, *ring));
+  if ((mask & IBV_SRQ_LIMIT) != 0) queue_.set_limit(limit, *this);
   return {};
 }
 
 Result<> Srq::retire(bool /*is_forced*/) {
-  const Engine::Hold hold{engine()};
+  const Device::Exclusive exclusive{adapter()};
   if (xrcd_ != nullptr) {
     xrcd_->domain().srqs.erase(number_);
-    cq_->queue().purge(queue_.slot_counter());
+    cq_->queue().purge(queue_.slots());
   }
-  if (Sanitizer* const sanitizer = engine().sanitizer()) sanitizer->on_destroy(queue_);
+  if (Sanitizer* const sanitizer = adapter().sanitizer()) sanitizer->on_destroy(queue_);
   forget_async_events();
   return {};
+}
+
+void Srq::after_fork_in_child() {
+  EventSource::after_fork_in_child();
+  queue_.reset_after_fork();
 }
 
 void add_srq_operations(verbs_context& verbs) {
@@ -134,8 +145,7 @@ VERBENA_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
   return errno_verb("ibv_query_srq", [&]() -> Result<> {
     VERBENA_FIND(Srq, found, srq);
     VERBENA_CHECK(not_null(srq_attr));
-    const Engine::Hold hold{engine()};
-    *srq_attr = {found.queue().depth(), found.queue().max_sge(), found.queue().limit()};
+    *srq_attr = found.queue().attributes();
     return {};
   });
 }

@@ -16,6 +16,7 @@ class Srq final : public EventSource, public ibv_srq {
   Result<std::uint32_t> number() const;
   Result<> modify(const ibv_srq_attr& attributes, unsigned mask);
   Result<> retire(bool is_forced) override;
+  void after_fork_in_child() override;
 
  private:
   ReceiveQueue queue_;

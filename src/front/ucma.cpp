@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "adapter/device/explain.hpp"
+#include "adapter/device/qp_commands.hpp"
 #include "fabric/control/client.hpp"
 #include "front/host.hpp"
 #include "front/verb.hpp"
@@ -90,8 +91,8 @@ Result<> start(Session& fresh) {
 }
 
 Result<int> create_channel(int flags) {
-  // First, so that fork takes the session's lock before the engine's.
-  VERBENA_CHECK(start_engine());
+  // First, so that fork takes the session's lock before the adapter's.
+  VERBENA_CHECK(start_adapter());
   VERBENA_CHECK(check_faults("rdma_create_event_channel"));
   Session& ours = session();
   const std::scoped_lock lock{ours.mutex};
@@ -151,8 +152,8 @@ class Command {
                                                  Bytes{bytes_}.first(sizeof header_ + header_.in)));
     const control::Reply& reply = answer.reply;
     if (reply.messages_lost > 0) {
-      const Engine::Hold hold{engine()};
-      engine().count(Counter::fault_drops, reply.messages_lost);
+      const std::scoped_lock counting{adapter().mutex()};
+      adapter().count(Counter::fault_drops, reply.messages_lost);
     }
     if (reply.is_channel_dry) take_signal(fd);
     if (reply.is_old_channel_dry) take_signal(old_fd);
@@ -160,7 +161,8 @@ class Command {
     if (!reply.text.view().empty()) explain(reply.text.view());
     if (reply.stream.kind != control::StreamEvent::Kind::none) {
       answer.descriptors.resize(1);
-      const Result<> handled = engine().handle(reply.stream, std::move(answer.descriptors[0]));
+      const Result<> handled =
+          handle_stream_event(adapter(), reply.stream, std::move(answer.descriptors[0]));
       // An event that has been counted must be delivered. The end of the connection follows it.
       if (header_.cmd != RDMA_USER_CM_CMD_GET_EVENT) VERBENA_CHECK(handled);
       if (!handled) explain(handled.error().reason);

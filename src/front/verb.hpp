@@ -16,7 +16,7 @@ namespace verbena::front {
 
 /// Explains an error, since unmodified programs never ask why. Sets errno and returns it.
 /// One with no reason is an answer that the caller expects, and gets no line.
-[[gnu::cold]] int report(std::string_view verb, const Error& refusal);
+[[gnu::cold, gnu::noinline]] int report(std::string_view verb, const Error& error);
 
 /// Fails if a fault rule says that this call is to.
 Result<> check_faults(std::string_view verb);

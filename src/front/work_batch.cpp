@@ -25,8 +25,11 @@ std::uint64_t WorkBatch::operations_of(const Port& port, ibv_qp_type type) {
   return flags;
 }
 
-WorkBatch::WorkBatch(Qp& qp, const ibv_qp_init_attr_ex& attributes)
-    : qp_{qp}, capacity_{attributes.cap}, operations_{attributes.send_ops_flags} {
+WorkBatch::WorkBatch(Qp& qp, const ibv_qp_init_attr_ex& attributes, bool single_threaded)
+    : qp_{qp},
+      capacity_{attributes.cap},
+      operations_{attributes.send_ops_flags},
+      building_{!single_threaded} {
   qp.wr_start = [](ibv_qp_ex* self) { of(self).start(); };
   qp.wr_complete = [](ibv_qp_ex* self) { return of(self).complete(); };
   qp.wr_abort = [](ibv_qp_ex* self) { of(self).end(); };
@@ -106,11 +109,11 @@ void WorkBatch::start() {
   drafts_.clear();
   sges_.clear();
   inline_data_.clear();
-  verdict_ = {};
+  result_ = {};
 }
 
 void WorkBatch::fail(Result<> result) {
-  if (verdict_) verdict_ = std::move(result);
+  if (result_) result_ = std::move(result);
 }
 
 ibv_send_wr& WorkBatch::begin(ibv_wr_opcode opcode) {
@@ -137,13 +140,13 @@ ibv_send_wr& WorkBatch::begin_remote(ibv_wr_opcode opcode, std::uint32_t rkey,
 WorkBatch::Draft& WorkBatch::current() {
   if (drafts_.empty())
     fail(refuse(EINVAL, "a setter came before any builder; call ibv_wr_send or its like first"));
-  return verdict_ ? drafts_.back() : discarded_;
+  return result_ ? drafts_.back() : discarded_;
 }
 
 void WorkBatch::set_buffers(std::span<const ibv_sge> buffers) {
   fail(check_range("num_sge", std::ssize(buffers), 0, capacity_.max_send_sge));
   Draft& draft = current();
-  if (!verdict_) return;
+  if (!result_) return;
   draft.request.num_sge = static_cast<int>(buffers.size());
   draft.first_sge = sges_.size();
   draft.inline_offset.reset();
@@ -164,7 +167,7 @@ void WorkBatch::set_inline(std::span<const ibv_data_buf> buffers) {
                   most));
     }
     if (length > 0) fail(not_null(address));
-    if (!verdict_) return;
+    if (!result_) return;
     const auto* const bytes = static_cast<const std::uint8_t*>(address);
     inline_data_.insert(inline_data_.end(), bytes, bytes + length);
   }
@@ -183,7 +186,7 @@ int WorkBatch::complete() {
     request.sg_list->addr = reinterpret_cast<std::uintptr_t>(inline_data_.data() + *inline_offset);
   }
   const Result<> result =
-      about(qp_, verdict_ ? post_sends(qp_, list, Posting::all_or_none) : verdict_);
+      about(qp_, result_ ? post_sends(qp_, list, Posting::all_or_none) : result_);
   end();
   return result ? 0 : report("ibv_wr_complete", result.error());
 }

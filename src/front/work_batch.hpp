@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "base/result.hpp"
 #include "protocol/verbs/port.hpp"
 
@@ -22,7 +23,7 @@ class WorkBatch {
   static std::uint64_t operations_of(const Port& port, ibv_qp_type type);
 
   /// Also fills in the QP's table of builders and setters.
-  WorkBatch(Qp& qp, const ibv_qp_init_attr_ex& attributes);
+  WorkBatch(Qp& qp, const ibv_qp_init_attr_ex& attributes, bool single_threaded);
 
  private:
   /// Buffers are kept as offsets until the end, because their vectors move as they grow.
@@ -49,11 +50,11 @@ class WorkBatch {
   Qp& qp_;
   ibv_qp_cap capacity_;
   std::uint64_t operations_;
-  std::mutex building_;
+  OptionalMutex building_;
   std::vector<Draft> drafts_;
   std::vector<ibv_sge> sges_;
   std::vector<std::uint8_t> inline_data_;
-  Result<> verdict_;  ///< Builders return nothing, so their first error waits here.
+  Result<> result_;  ///< Builders return nothing, so their first error waits here.
   Draft discarded_{};
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 using control::Condition;
 
-/// The engine's lock guards it.
+/// The adapter's lifecycle lock guards it.
 std::map<std::string, std::shared_ptr<XrcDomain>>& named_domains() {
   static auto* const domains = new std::map<std::string, std::shared_ptr<XrcDomain>>;
   return *domains;
@@ -23,11 +23,11 @@ Result<std::shared_ptr<XrcDomain>> open_named(const Port& port, int fd, int flag
   const Condition condition = (flags & O_CREAT) == 0  ? Condition::must_exist
                               : (flags & O_EXCL) != 0 ? Condition::must_be_new
                                                       : Condition::none;
-  VERBENA_CHECK(engine().ensure_attached(port));
+  VERBENA_CHECK(adapter().ensure_attached(port));
 
-  const Engine::Hold hold{engine()};
-  VERBENA_TRY(attachment, engine().live_attachment());
-  if (auto joined = attachment->daemon().enlist(name, condition); !joined) {
+  const std::scoped_lock lifecycle{adapter().lifecycle()};
+  VERBENA_TRY(member, adapter().live_member());
+  if (auto joined = member->daemon()->enlist(name, condition); !joined) {
     // Linux says EINVAL where O_EXCL meets a domain, and EAGAIN where there is none to open.
     if (joined.error().code == EEXIST)
       return refuse(EINVAL, "the file has a domain already; leave out O_EXCL");
@@ -35,7 +35,11 @@ Result<std::shared_ptr<XrcDomain>> open_named(const Port& port, int fd, int flag
     VERBENA_CHECK(joined);
   }
   auto& domain = named_domains()[name];
-  if (!domain) domain = std::make_shared<XrcDomain>(XrcDomain{name, std::move(file)});
+  if (!domain) {
+    domain = std::make_shared<XrcDomain>();
+    domain->name = name;
+    domain->file = std::move(file);
+  }
   ++domain->handles;
   return domain;
 }
@@ -66,11 +70,10 @@ int close_xrcd(ibv_xrcd* xrcd) {
 }  // namespace
 
 Result<> Xrcd::retire(bool /*is_forced*/) {
-  const Engine::Hold hold{engine()};
+  const std::scoped_lock lifecycle{adapter().lifecycle()};
   if (domain_->name.empty() || --domain_->handles > 0) return {};
   named_domains().erase(domain_->name);
-  if (Attachment* const attachment = engine().attachment())
-    attachment->daemon().withdraw(domain_->name);
+  if (FabricMember* const member = adapter().member()) member->daemon()->withdraw(domain_->name);
   return {};
 }
 

@@ -9,12 +9,15 @@ namespace verbena::front {
 class SharedQp;
 
 /// This process's part of an XRC domain, however many times it has opened it.
-/// The engine's lock guards it.
+/// The adapter's lifecycle lock guards it, except where noted.
 struct XrcDomain {
+  ~XrcDomain() { adapter().workers().remove_user(affinity.workers); }
+
   std::string name;     ///< Of the daemon's set of its processes. Empty if no file names it.
   os::Descriptor file;  ///< Held so that its inode number is not reused.
   unsigned handles = 0;
-  XrcSrqs srqs;
+  WorkerAffinity affinity;  ///< One worker has all its receive QPs.
+  XrcSrqs srqs;             ///< It changes only while the adapter is locked whole.
   std::map<Qpn, std::weak_ptr<SharedQp>> receivers;
 
   /// The daemon's set that says that a receive QP is in the domain.

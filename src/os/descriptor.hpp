@@ -39,7 +39,7 @@ class Descriptor {
 inline std::string describe_error(int code) { return std::generic_category().message(code); }
 
 /// An error for the system call that has just failed.
-[[gnu::cold]] inline tl::unexpected<Error> failed_to(std::string_view what) {
+[[gnu::cold, gnu::noinline]] inline tl::unexpected<Error> failed_to(std::string_view what) {
   const int code = errno;
   return refuse(code, "cannot {}: {}{}", what, describe_error(code),
                 code == EMFILE ? "; raise ulimit -n" : "");

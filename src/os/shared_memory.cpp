@@ -22,7 +22,7 @@ Result<void*> map_bytes(int fd, std::size_t offset, std::size_t size) {
 Result<Descriptor> make_sealed_memory(const char* name, std::size_t size) {
   auto file = adopt(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "make shared memory");
   if (file && (ftruncate(file->get(), static_cast<off_t>(size)) != 0 ||
-               fcntl(file->get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)) {
+               fcntl(file->get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0)) {
     return failed_to("size shared memory");
   }
   return file;
@@ -32,7 +32,7 @@ Result<> check_sealed(int fd, std::size_t size) {
   struct stat status {};
   const int seals = fcntl(fd, F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(fd, &status) != 0 ||
-      static_cast<std::size_t>(status.st_size) != size) {
+      static_cast<std::size_t>(status.st_size) < size) {
     return refuse(EPROTO, "the shared memory is not a sealed file of {} bytes", size);
   }
   return {};

@@ -25,9 +25,16 @@ Result<Mapped<T>> map(int fd, std::size_t offset = 0) {
   });
 }
 
-/// A sparse file in memory whose size can never change, so that no mapping of it can fault.
+/// Rounds up to the largest page size of any supported machine.
+constexpr std::size_t whole_pages(std::size_t size) {
+  constexpr std::size_t kPage = 1 << 16;
+  return (size + kPage - 1) / kPage * kPage;
+}
+
+/// A sparse file in memory that can never shrink, so that no mapping of it can fault.
 Result<Descriptor> make_sealed_memory(const char* name, std::size_t size);
 
+/// It must have at least this size.
 Result<> check_sealed(int fd, std::size_t size);
 
 }  // namespace verbena::os

@@ -10,7 +10,7 @@ namespace {
 constexpr std::size_t kMaxDescriptors = 4;
 
 /// The other end is a local process that answers at once, unless someone has stopped it.
-constexpr timeval kPatience{.tv_sec = 20, .tv_usec = 0};
+constexpr timeval kTimeout{.tv_sec = 20, .tv_usec = 0};
 
 struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes{};
@@ -24,7 +24,7 @@ Result<Descriptor> open_socket(std::string_view name, std::string_view what, Act
   auto fd = adopt(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), "make a socket");
   VERBENA_CHECK(fd);
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    setsockopt(fd->get(), SOL_SOCKET, option, &kPatience, sizeof kPatience);
+    setsockopt(fd->get(), SOL_SOCKET, option, &kTimeout, sizeof kTimeout);
   }
   if (TEMP_FAILURE_RETRY(action(fd->get(), reinterpret_cast<const sockaddr*>(&address),
                                 static_cast<socklen_t>(size))) != 0) {

@@ -19,7 +19,7 @@ class Wakeup {
   explicit Wakeup(Descriptor fd) : fd_{std::move(fd)} {}
 
   int fd() const { return fd_.get(); }
-  void signal() const {
+  [[gnu::noinline]] void signal() const {
     const std::uint64_t once = 1;
     syscall(SYS_write, fd(), &once, sizeof once);
   }

@@ -125,10 +125,11 @@ std::vector<os::Descriptor> pick_descriptors(Input& input, control::Opcode ask,
   if (ask == Opcode::open_channel) chosen.push_back(make_channel_socket(held));
   if (ask == Opcode::open_capture) chosen.emplace_back(memfd_create("capture", 0));
   if (ask != Opcode::join) return chosen;
-  chosen.push_back(os::make_sealed_memory("mailbox", Mailbox::kFileSize).value());
+  chosen.push_back(
+      os::make_sealed_memory("mailbox", os::whole_pages(sizeof(Mailbox::Header))).value());
   chosen.emplace_back(eventfd(0, EFD_NONBLOCK));
-  chosen.push_back(os::make_sealed_memory("board", sizeof(control::ControlPage)).value());
-  chosen.push_back(os::make_sealed_memory("tally", sizeof(control::SharedCounters)).value());
+  chosen.push_back(os::make_sealed_memory("control", sizeof(control::ControlFile)).value());
+  chosen.push_back(os::make_sealed_memory("counters", sizeof(control::SharedCounters)).value());
   if (input.below(8) == 1) std::swap(chosen[input.below(4)], chosen[0]);
   return chosen;
 }

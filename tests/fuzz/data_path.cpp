@@ -87,8 +87,7 @@ class Victim {
                                                 : qp.attributes.rq_psn};
     header.psn = due + input_.one_of({0U, 0U, 0U, 1U, -1U, -3U});
     if (header.traits().operation == wire::Operation::none) header.opcode = wire::kCnpOpcode;
-    if (header.traits().has_payload())
-      packet.payload.append(Bytes{payload}.first(pick_size(input_)));
+    if (header.traits().has_payload) packet.payload.append(Bytes{payload}.first(pick_size(input_)));
     return packet;
   }
 
@@ -159,17 +158,21 @@ void ring(Input input) {
   RingWriter writer{*shared};
   RingReader reader{*shared};
   while (!input.empty() && writer.has_room(false)) {
-    const std::uint32_t first = writer.written();
+    const std::uint64_t first = writer.written();
     writer.write(target.make_packet());
     writer.publish();
-    for (std::uint32_t index = first; index != writer.written(); ++index) {
+    for (std::uint64_t index = first; index != writer.written(); ++index) {
       auto* const cell = reinterpret_cast<std::uint8_t*>(&shared->cells[index % Ring::kCells]);
       input.spoil({cell, sizeof(Ring::Cell)});
     }
 
+    if (reader.count_ready(1) == 0) continue;
     wire::Packet packet;
-    const RingReader::Found found = reader.peek(packet);
-    if (found != RingReader::Found::nothing) reader.pop();
+    RingReader::Found found = reader.peek(packet);
+    if (found == RingReader::Found::address && reader.count_ready(2) == 2)
+      reader.pop(false), found = reader.peek(packet);
+    reader.pop(input.flag());
+    reader.release();
     if (found != RingReader::Found::packet) continue;
     const Bytes whole =
         bytes_of(*reinterpret_cast<const std::array<char, sizeof(Ring)>*>(&*shared));
@@ -200,7 +203,7 @@ void iwarp(Input input) {
   Stage stage{{.buffer_size = kBufferSize}};
   Pipe::End end{stage.a, agreement, input.flag()};
   stage.a.aim_at(stage.b);
-  end.stream.end_silence();
+  end.stream.start_sending();
   std::array<std::uint32_t, wire::rdmap::kQueues> sequence_numbers{1, 1, 1};
   wire::mpa::Framing framing{agreement.has_crc, agreement.receives_markers};
   static Data room(2 * wire::mpa::Framing::kMaxFrame);

@@ -63,7 +63,7 @@ def test_an_idle_device_never_wakes(host):
         time.sleep(0.3)
         before = [switches(pid) for pid in watched]
         time.sleep(0.5)
-        assert [len(threads) for threads in before] == [2, 1]
+        assert [len(threads) for threads in before] == [3, 1]
         assert [switches(pid) for pid in watched] == before
 
 

@@ -30,8 +30,8 @@ Endpoint::Endpoint(Host& on, const Connection& connection)
       buffer{random_bytes(settings.buffer_size, host.slot)},
       key{host.dma.keys.add_region(
           {kDomain, address_of(buffer), address_of(buffer), buffer.size(), kAllAccess})},
-      cq{2 * settings.queue_depth, {}, *this, host.notifier},
-      srq{kDomain, settings.queue_depth, 4},
+      cq{2 * settings.queue_depth, {}, *this},
+      srq{{.domain = kDomain, .depth = settings.queue_depth, .max_sge = 4, .is_shared = true}},
       qp{{.type = settings.type,
           .port = host.port,
           .dma = host.dma,
@@ -43,13 +43,14 @@ Endpoint::Endpoint(Host& on, const Connection& connection)
           .receive_cq = &cq,
           .srq = settings.has_srq ? &srq : nullptr,
           .xrc_srqs = settings.type == IBV_QPT_XRC_RECV ? &srqs : nullptr}} {
-  require(host.scheduler.add(qp, host.counters));
+  cq.add_producer(host.notifier);
+  host.add(qp);
 }
 
 Endpoint::~Endpoint() {
   for (auto& [group, members] : host.scheduler.groups) std::erase(members, &qp);
   host.scheduler.remove(qp);
-  cq.retire();
+  cq.remove_producers();
   host.dma.keys.remove(key);
 }
 
@@ -101,8 +102,7 @@ void Endpoint::connect(const Endpoint& peer, const std::function<void(ibv_qp_att
 
 Result<> Endpoint::modify(const ibv_qp_attr& change, unsigned mask) {
   VERBENA_TRY(next, qp.attributes.changed(change, mask, qp.type, qp.port));
-  qp.apply(next);
-  host.scheduler.review(qp);
+  host.port.is_iwarp() ? (qp.apply(next), qp.follow_state()) : host.scheduler.modify(qp, next);
   return {};
 }
 
@@ -127,17 +127,20 @@ ibv_send_wr Endpoint::request(ibv_wr_opcode opcode, std::uint32_t remote_offset)
 Result<> Endpoint::post(ibv_send_wr request, std::vector<ibv_sge> buffers) {
   request.sg_list = buffers.data();
   request.num_sge = static_cast<int>(buffers.size());
-  VERBENA_CHECK(qp.post_send(request));
-  host.scheduler.review(qp);
+  if (const PostError error = qp.post_send(request); error != PostError::none)
+    return qp.explain(error, request);
+  qp.sends.ring_doorbell();
+  qp.sends.fetch();
+  host.ring_doorbell(qp);
   return {};
 }
 
 Result<> Endpoint::post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_id) {
-  VERBENA_CHECK(qp.receive_target(kSrqNumber)
-                    .queue->post({.wr_id = wr_id,
-                                  .sg_list = buffers.data(),
-                                  .num_sge = static_cast<int>(buffers.size())}));
-  host.scheduler.review(qp);
+  const ibv_recv_wr request{
+      .wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())};
+  ReceiveQueue& queue = *qp.receive_target(kSrqNumber).queue;
+  if (!queue.post(request)) return queue.explain_refusal(request);
+  host.scheduler.schedule(qp);
   return {};
 }
 

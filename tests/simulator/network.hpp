@@ -3,7 +3,7 @@
 #include <functional>
 #include <random>
 
-#include "adapter/device/scheduler.hpp"
+#include "protocol/transport/scheduler.hpp"
 
 /// The real transport and scheduler, in virtual time, over a link that misbehaves as a seed says.
 namespace verbena::sim {
@@ -33,6 +33,8 @@ struct LinkConditions {
   Duration delay = 10us;
   Route::Traits traits{.is_wire = true, .socket_bytes = 512 * KiB};
   std::optional<Bottleneck> bottleneck;
+  /// As on the local link, requesters are told, in order and without loss, what became of packets.
+  bool has_link_acks = false;
 };
 
 /// A packet as it was put on the link.
@@ -51,17 +53,24 @@ class Host final : Router, CheckedAccess {
  public:
   Host(Network& network, Slot number);
 
+  /// Numbers a queue pair, and hands it to the scheduler.
+  void add(QueuePair& qp);
+
+  /// Sends what has been posted, as a worker does.
+  void ring_doorbell(QueuePair& qp);
+
   const Slot slot;
   Port port;
   Notifier notifier;
-  Dma dma;
+  KeyTable keys;
+  Dma dma{keys, *this};
   Counters counters;
   std::vector<std::string> explanations;
 
  private:
   class SimulatedRoute;
 
-  Route& route(const Port& from, const AddressVector& av, Qpn destination) override;
+  std::shared_ptr<Route> route(const Port& from, const AddressVector& av, Qpn destination) override;
   bool read(const std::uint8_t* /*from*/, MutableBytes /*to*/) override { return false; }
   bool read_again(const std::uint8_t* from, MutableBytes to) override {
     std::memcpy(to.data(), from, to.size());
@@ -71,10 +80,11 @@ class Host final : Router, CheckedAccess {
   bool is_writable(std::uint64_t* /*word*/) override { return false; }
 
   Network& network_;
-  std::map<Slot, std::unique_ptr<Route>> routes_;
+  std::map<Slot, std::shared_ptr<Route>> routes_;
+  std::uint32_t last_number_;
 
  public:
-  Scheduler scheduler;
+  Scheduler scheduler{*this};
 };
 
 class Network {
@@ -88,6 +98,8 @@ class Network {
   std::function<bool(const Sighting&)> drops;
   std::vector<Sighting> sightings;
 
+  std::uint64_t straight_sends = 0;
+  std::uint64_t straight_receives = 0;
   std::uint64_t overflows = 0;  ///< Packets that a bottleneck had no room for.
 
   Host& add_host();
@@ -106,15 +118,25 @@ class Network {
     std::vector<std::uint8_t> bytes;
     AddressVector av;
     std::uint32_t gso_size;
+    Qpn link_ack_to;
+    Psn last_psn;
+  };
+  struct LinkAck {
+    Qpn requester;
+    Psn psn;
+    bool is_executed;
   };
 
   void step();
+  void deliver(const InFlight& arrived);
+  void report(const InFlight& packet, bool is_executed);
   /// How long a packet waits, unless it is lost.
   std::optional<Duration> queue(Slot receiver, InFlight& packet);
 
   Instant now_ = Instant{} + 1s;
   std::vector<std::unique_ptr<Host>> hosts_;
   std::multimap<Instant, InFlight> in_flight_;
+  std::multimap<Instant, LinkAck> link_acks_;
   std::map<Slot, Instant> busy_until_;
 };
 

@@ -10,7 +10,7 @@ Pipe::End::End(Endpoint& of, wire::mpa::Agreement agreement, bool is_initiator)
 
 Pipe::Pipe(Endpoint& initiator, Endpoint& responder, const wire::mpa::Agreement& agreement)
     : near{initiator, agreement, true}, far{responder, agreement, false} {
-  near.stream.end_silence();
+  near.stream.start_sending();
   initiator.aim_at(responder);
   responder.aim_at(initiator);
 }

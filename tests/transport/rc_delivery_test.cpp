@@ -137,7 +137,7 @@ TEST(RcDelivery, TheMsnWraps) {
     empty_write.header.psn = Psn{0x100 + i};
     net.b.qp.receiver()->handle_request(empty_write);
   }
-  net.b.host.scheduler.review(net.b.qp);
+  net.b.host.scheduler.schedule(net.b.qp);
   ASSERT_TRUE(net.run(1s));
 
   std::array<std::uint8_t, wire::kMaxHeaderSize> bytes{};

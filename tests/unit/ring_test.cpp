@@ -19,7 +19,7 @@ class RingTest : public testing::Test {
   }
 
   Bytes payload(std::uint32_t number) const {
-    constexpr std::array kSizes{0U, 8U, 232U, 233U, 4096U, 1U, 5000U, GatherList::kMaxSize, 8U};
+    constexpr std::array kSizes{0U, 8U, 100U, 101U, 4096U, 1U, 5000U, GatherList::kMaxSize, 8U};
     return Bytes{source_}.subspan(number % GatherList::kMaxSize, kSizes[number % kSizes.size()]);
   }
 
@@ -33,12 +33,15 @@ class RingTest : public testing::Test {
 
   bool read(RingReader& reader, std::uint32_t number) const {
     wire::Packet packet;
-    while (reader.peek(packet) == RingReader::Found::nothing) std::this_thread::yield();
+    while (reader.count_ready(1) == 0) std::this_thread::yield();
+    if (reader.peek(packet) == RingReader::Found::address)
+      return reader.pop(false), read(reader, number);
     const bool is_right =
         packet.header.psn == Psn{number} && packet.av->flow_label == number / 5 &&
         packet.size() == payload(number).size() &&
         std::memcmp(packet.payload.data(), payload(number).data(), packet.size()) == 0;
-    reader.pop();
+    reader.pop(false);
+    reader.release();
     return is_right;
   }
 
@@ -74,18 +77,6 @@ TEST_F(RingTest, AFullRingKeepsRoomForAcknowledgementsAndAsksToBeWoken) {
   EXPECT_TRUE(writer.has_room(false));
 }
 
-TEST_F(RingTest, ANewWriterSparesWhatTheLastOneLeftUnread) {
-  RingReader reader{*ring_};
-  RingWriter first{*ring_};
-  for (std::uint32_t number = 0; number < 8; ++number) write(first, number);
-  RingWriter second{*ring_};
-  EXPECT_FALSE(second.has_room(false));
-  for (std::uint32_t number = 0; number < 8; ++number) ASSERT_TRUE(read(reader, number));
-  ASSERT_TRUE(second.has_room(false));
-  write(second, 16);
-  EXPECT_TRUE(read(reader, 16));
-}
-
 TEST_F(RingTest, GarbageNeverPointsOutsideTheRing) {
   std::mt19937 random{3};
   RingReader reader{*ring_};
@@ -100,7 +91,7 @@ TEST_F(RingTest, GarbageNeverPointsOutsideTheRing) {
     cell.stamp = stamp;
     wire::Packet packet;
     const RingReader::Found found = reader.peek(packet);
-    if (found != RingReader::Found::nothing) reader.pop();
+    reader.pop(false);
     if (found != RingReader::Found::packet) continue;
     ++accepted;
     ASSERT_GE(packet.payload.data(), whole.data());

@@ -177,7 +177,7 @@ TEST(Lifetimes, ClosingTheLastDeviceLeavesNoDescriptorOrThread) {
     Pair pair;
     ASSERT_EQ(pair.connect().a.run(pair.a.request(IBV_WR_RDMA_READ), {pair.a.sge({0, 8})}),
               IBV_WC_SUCCESS);
-    EXPECT_EQ(count("/proc/self/task"), threads + 1);
+    EXPECT_EQ(count("/proc/self/task"), threads + 2);
   }
   EXPECT_EQ(count("/proc/self/fd"), descriptors);
   std::this_thread::sleep_for(50ms);  // A joined thread lingers in /proc for a moment.

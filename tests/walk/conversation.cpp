@@ -91,7 +91,7 @@ void Conversation::carry_stream() {
     if (first_.end->qp.can_receive() && second_.end->qp.can_receive()) break;
     for (Pipe::End* end : {&pipe_->near, &pipe_->far}) end->stream.on_closed(false, "it stopped");
   }
-  for (Party* party : {&first_, &second_}) party->end->qp.settle();
+  for (Party* party : {&first_, &second_}) party->end->qp.follow_state();
 }
 
 /// Changes that excuse no error.
@@ -103,8 +103,9 @@ void Conversation::tinker(Party& party) {
     auto ring = CompletionQueue::make_ring(entries, nullptr);
     require(end.cq.resize(entries, ring));
   } else if (change == 1) {
-    ReceiveQueue::Ring ring{settings_.queue_depth + between(random_, 0, 3), 4, nullptr};
-    require(end.srq.resize(ring));
+    const std::uint32_t depth = settings_.queue_depth + between(random_, 0, 3);
+    ReceiveQueue::Ring ring{depth, 4, nullptr};
+    require(end.srq.resize(depth, ring));
   } else if (pipe_ || end.qp.state() != IBV_QPS_RTS) {
     party.resume();
   } else if (change == 2) {

@@ -23,13 +23,15 @@ struct Experience {
 
 LinkConditions pick_link(Random& random) {
   const auto share = [&] { return one_of(random, {0.0, 0.0, 0.02, 0.1}); };
-  return {.loss = share(),
-          .duplication = share(),
-          .reordering = share(),
-          .delay = one_of<Duration>(random, {1us, 50us, 2ms}),
-          .traits = {.is_wire = one_of(random, {false, true}),
-                     .max_gso_bytes = one_of(random, {0U, 0U, 2 * KiB}),
-                     .socket_bytes = one_of(random, {0U, 16 * KiB, 512 * KiB})}};
+  LinkConditions link{.loss = share(),
+                      .duplication = share(),
+                      .reordering = share(),
+                      .delay = one_of<Duration>(random, {1us, 50us, 2ms}),
+                      .traits = {.is_wire = one_of(random, {false, true}),
+                                 .max_gso_bytes = one_of(random, {0U, 0U, 2 * KiB}),
+                                 .socket_bytes = one_of(random, {0U, 16 * KiB, 512 * KiB})}};
+  link.has_link_acks = !link.traits.is_wire && link.traits.socket_bytes == 0;
+  return link;
 }
 
 void wander(Network& network, std::list<Conversation>& conversations) {

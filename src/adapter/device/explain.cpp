@@ -4,7 +4,7 @@
 
 #include "fabric/config/settings.hpp"
 #include "os/clock.hpp"
-#include "os/process.hpp"
+#include "os/error_log.hpp"
 
 namespace verbena {
 namespace {
@@ -25,7 +25,7 @@ bool may_print() {
 
 }  // namespace
 
-void explain(std::string_view line) {
+void log_explanation(std::string_view line) {
   static const bool is_quiet =
       Settings::from_variables(Settings::environment()).value_or(Settings{}).quiet;
   static std::atomic<std::uint64_t> withheld;
@@ -35,9 +35,16 @@ void explain(std::string_view line) {
     return;
   }
   const std::uint64_t skipped = withheld.exchange(0);
-  os::print_error_line(
+  std::string whole =
       text("verbena: {}{}", line,
-           skipped == 0 ? "" : text(" ({} left out before this one)", counted(skipped, "line"))));
+           skipped == 0 ? "" : text(" ({} left out before this one)", counted(skipped, "line")));
+  if (!os::ErrorLog::instance().add([whole = std::move(whole)] { return whole; }))
+    withheld += skipped + 1;
+}
+
+void explain(std::string_view line) {
+  log_explanation(line);
+  os::ErrorLog::flush_if_needed();
 }
 
 }  // namespace verbena

@@ -12,33 +12,53 @@ void FaultLayer::evaluate(QpContext& qp, const wire::Header& header, const Addre
   const bool takes_receive = header.traits().takes_receive() && qp.type != IBV_QPT_UD;
   const faults::Subject subject{qp.port.name, direction,  faults::opcode_name(header),
                                 qp.number,    qp.ordinal, takes_receive};
+  const std::scoped_lock lock{injector_.mutex};
   injector_.evaluate(faults::Trigger::packet, subject, [&](const faults::Rule& rule) {
-    if (rule.action == Action::ecn && (av.traffic_class & kEcnBits) == 0) return;  // As a router.
+    // As a router, it marks only the packets that allow that.
+    if (rule.action == Action::ecn && (av.traffic_class & kEcnBits) == 0) return;
     fired_.push_back(&rule);
     qp.count(faults::counter_for(rule.action));
     if (rule.action == Action::drop || rule.action == Action::corrupt ||
         rule.action >= Action::delay)
-      qp.last_fault = rule.text;
+      qp.note_fault(rule.text);
   });
 }
 
-void FaultLayer::send(Instant now, QpContext& qp, Route& route, const wire::OutPacket& packet) {
+void FaultLayer::release_due(Instant now) {
+  tap_.release(now);
+  if (capture_ != nullptr && capture_->next_deadline() <= now) capture_->send_backlog();
+}
+
+// Outbound
+
+std::optional<std::uint64_t> FaultLayer::send(Instant now, QpContext& qp,
+                                              const std::shared_ptr<Route>& route,
+                                              const wire::OutPacket& packet) {
   fired_.clear();
   evaluate(qp, packet.header, *packet.av, Direction::out);
-  if (fired_.empty() && tap_.is_transparent()) return route.send(packet);
-
+  if (fired_.empty() && tap_.is_transparent()) return route->send(packet);
   faults::StoredPacket stored{packet.header, *packet.av,
                               std::vector<std::uint8_t>(packet.payload.size()), packet.mtu};
   packet.payload.copy_to(stored.payload);
-  tap_.pass(now, std::move(stored), fired_, outlets_.try_emplace(&route, route).first->second);
+  const std::shared_ptr<OutboundSink> sink = outbound_.find_or_make(route.get(), route);
+  sink->position.reset();
+  tap_.pass(now, std::move(stored), fired_, *sink);
+  return sink->position;
 }
 
-void FaultLayer::RouteOutlet::deliver(Instant /*now*/, const faults::StoredPacket& stored) {
+bool FaultLayer::OutboundSink::has_room(const faults::StoredPacket& stored) {
+  return verbena::has_room(route->reserve(stored.header.destination, Route::Need::any_packet));
+}
+
+void FaultLayer::OutboundSink::deliver(Instant /*now*/, const faults::StoredPacket& stored) {
   wire::OutPacket packet{stored.header, &stored.av, stored.mtu, stored.is_corrupt};
   packet.payload.append(stored.payload);
-  route_.send(packet);
-  route_.flush();
+  const std::uint64_t sent_at = route->send(packet);
+  if (!position) position = sent_at;
+  route->flush();
 }
+
+// Inbound
 
 void FaultLayer::receive(Instant now, const wire::Packet& packet) {
   if (packet.gso_size == 0) return receive_one(now, packet);
@@ -46,14 +66,18 @@ void FaultLayer::receive(Instant now, const wire::Packet& packet) {
     receive_one(now, wire::gso_segment(packet, nth));
 }
 
-void FaultLayer::receive_one(Instant now, const wire::Packet& packet) {
+void FaultLayer::receive_one(Instant now, wire::Packet packet) {
+  packet.link_ack_to = 0;  // Rules and captures must see an ACK packet.
   const auto group = scheduler_.groups.find(packet.av->destination);
   QueuePair* const qp = group != scheduler_.groups.end()
                             ? group->second.front()
-                            : scheduler_.queue_pair(packet.header.destination);
+                            : scheduler_.find(packet.header.destination);
   fired_.clear();
-  if (qp != nullptr) evaluate(*qp, packet.header, *packet.av, Direction::in);
-  if (fired_.empty() && tap_.is_transparent()) return arrivals_.on_packet(packet);
+  if (qp != nullptr) {
+    if (!packet.header.traits().is_response()) qp->last_request_time = now;
+    evaluate(*qp, packet.header, *packet.av, Direction::in);
+  }
+  if (fired_.empty() && tap_.is_transparent()) return inbound_.pass_on(now, packet, false);
 
   for (const faults::Rule* rule : fired_) {
     if (rule->action == Action::error) qp->injected.receive_status = rule->status;
@@ -65,14 +89,8 @@ void FaultLayer::receive_one(Instant now, const wire::Packet& packet) {
              .av = *packet.av,
              .payload = {packet.payload.begin(), packet.payload.end()},
              .is_inbound = true},
-            fired_, entrance_);
+            fired_, inbound_);
   if (qp != nullptr) qp->injected = {};
-}
-
-void FaultLayer::Entrance::deliver(Instant /*now*/, const faults::StoredPacket& stored) {
-  if (stored.is_corrupt)
-    return arrivals_.on_drop(stored.av.destination, Counter::dropped_bad_icrc, {});
-  arrivals_.on_packet({stored.header, stored.payload, &stored.av});
 }
 
 }  // namespace verbena

@@ -1,63 +1,89 @@
 #pragma once
 
-#include "adapter/device/scheduler.hpp"
+#include <functional>
+
+#include "lab/capture/file.hpp"
 #include "lab/faults/tap.hpp"
+#include "protocol/transport/scheduler.hpp"
 
 namespace verbena {
 
-/// Shows a process's packets, both ways, to its fault rules and its capture.
-/// The engine's lock guards it.
+/// A process's fault rules. They count their matches over all workers, so evaluating them takes
+/// this lock. The rules themselves change only while the device is locked whole.
+struct SharedInjector : faults::Injector {
+  using Injector::Injector;
+
+  Mutex mutex;
+};
+
+/// Shows a worker's packets, both ways, to the fault rules and the capture. The worker's lock
+/// guards it.
 class FaultLayer final : public PacketFilter {
  public:
-  /// `arrivals` gets the packets that are let in. `recorder` may be null.
-  FaultLayer(faults::Injector& injector, Scheduler& scheduler, LinkListener& arrivals,
-             std::unique_ptr<faults::Recorder> recorder)
+  /// Gets the packets that are let in.
+  using Deliver = std::function<void(Instant now, const wire::Packet& packet, bool is_corrupt)>;
+
+  /// `capture` may be null.
+  FaultLayer(SharedInjector& injector, Scheduler& scheduler, capture::Feed* capture,
+             Deliver deliver)
       : injector_{injector},
         scheduler_{scheduler},
-        arrivals_{arrivals},
-        recorder_{std::move(recorder)} {}
+        capture_{capture},
+        inbound_{std::move(deliver)},
+        tap_{capture} {}
 
-  bool is_needed() const { return recorder_ != nullptr || injector_.has(faults::Trigger::packet); }
+  bool has_rules() const { return injector_.has(faults::Trigger::packet); }
+  bool is_needed() const { return capture_ != nullptr || has_rules(); }
+  bool holds_packets() const { return tap_.next_deadline() != kNever; }
 
-  bool has_room() const override { return tap_.has_room(); }
-  void send(Instant now, QpContext& qp, Route& route, const wire::OutPacket& packet) override;
-  void receive(Instant now, const wire::Packet& packet);
+  bool has_room(const Clock& clock) override {
+    return tap_.has_room() && (capture_ == nullptr || capture_->has_room(clock));
+  }
+  std::optional<std::uint64_t> send(Instant now, QpContext& qp, const std::shared_ptr<Route>& route,
+                                    const wire::OutPacket& packet) override;
+  [[gnu::noinline]] void receive(Instant now, const wire::Packet& packet);
 
-  void release(Instant now) { tap_.release(now); }
-  Instant next_deadline() const { return tap_.next_deadline(); }
+  /// Lets go of what is due.
+  void release(const Clock& clock) {
+    if (capture_ != nullptr || holds_packets()) [[unlikely]]
+      release_due(clock.now());
+  }
+  Instant next_deadline() const {
+    return std::min(tap_.next_deadline(), capture_ != nullptr ? capture_->next_deadline() : kNever);
+  }
 
  private:
-  class RouteOutlet final : public faults::PacketSink {
-   public:
-    explicit RouteOutlet(Route& route) : route_{route} {}
-    bool has_room() override { return route_.has_room(Route::Need::any_packet); }
+  struct OutboundSink final : faults::PacketSink {
+    explicit OutboundSink(std::shared_ptr<Route> to) : route{std::move(to)} {}
+    bool has_room(const faults::StoredPacket& stored) override;
     void deliver(Instant now, const faults::StoredPacket& stored) override;
 
-   private:
-    Route& route_;
+    std::shared_ptr<Route> route;
+    std::optional<std::uint64_t> position;  ///< Of a packet that has just been delivered.
   };
 
-  class Entrance final : public faults::PacketSink {
-   public:
-    explicit Entrance(LinkListener& arrivals) : arrivals_{arrivals} {}
-    void deliver(Instant now, const faults::StoredPacket& stored) override;
+  struct InboundSink final : faults::PacketSink {
+    explicit InboundSink(Deliver to) : pass_on{std::move(to)} {}
+    void deliver(Instant now, const faults::StoredPacket& stored) override {
+      pass_on(now, {stored.header, stored.payload, &stored.av}, stored.is_corrupt);
+    }
 
-   private:
-    LinkListener& arrivals_;
+    Deliver pass_on;
   };
 
   /// Fills `fired_`.
   void evaluate(QpContext& qp, const wire::Header& header, const AddressVector& av,
                 faults::Direction direction);
-  void receive_one(Instant now, const wire::Packet& packet);
+  void receive_one(Instant now, wire::Packet packet);
+  [[gnu::noinline]] void release_due(Instant now);
 
-  faults::Injector& injector_;
+  SharedInjector& injector_;
   Scheduler& scheduler_;
-  LinkListener& arrivals_;
-  Entrance entrance_{arrivals_};
-  std::unique_ptr<faults::Recorder> recorder_;
-  faults::Tap tap_{recorder_.get()};
-  std::map<Route*, RouteOutlet> outlets_;
+  capture::Feed* capture_;
+  InboundSink inbound_;
+  SharedTable<const Route*, OutboundSink>
+      outbound_;  ///< For the routes that the tap holds packets for.
+  faults::Tap tap_;
   std::vector<const faults::Rule*> fired_;
 };
 

@@ -1,24 +1,15 @@
 #include "adapter/device/progress_thread.hpp"
 
-#include <poll.h>
 #include <sched.h>
-#include <sys/prctl.h>
-
-#include "adapter/device/engine.hpp"
-#include "os/clock.hpp"
-#include "os/process.hpp"
 
 namespace verbena {
 namespace {
 
-constexpr Duration kNap = 1ms;
-constexpr std::uint32_t kPollsInBusyNap = 16;
-
-/// How long to look for a next packet before sleeping, when the program itself makes no calls.
-constexpr Duration kSpin = 50us;
-
-constexpr int kLeastRedundancyForNap = 8;
-constexpr int kMostRedundancyForNap = 4096;
+/// Beyond this the holder of a worker's lock has lost its CPU, and the other workers get their
+/// turn.
+constexpr Duration kHolderTimeout = 200us;
+/// How often descriptors are looked at while there is no time to sleep.
+constexpr Duration kBetweenWaits = 100us;
 
 /// From Linux 6.12 a thread with a short time slice preempts a spinning one as soon as it wakes.
 void ask_for_prompt_wake_ups() {
@@ -36,121 +27,136 @@ void ask_for_prompt_wake_ups() {
 
 }  // namespace
 
+ProgressThread::ProgressThread(WorkerPool& workers, WireReceiver& wire, FabricMember& member,
+                               std::function<void()> on_loss)
+    : workers_{workers},
+      wire_{wire},
+      member_{member},
+      on_loss_{std::move(on_loss)},
+      states_(kMaxWorkers, {ProgressPolicy{os::usable_cpus() > 1}}) {}
+
 Result<> ProgressThread::start() {
-  const os::NoSignals no_signals;
-  errno = pthread_create(
-      &thread_, nullptr,
-      [](void* self) -> void* {
-        static_cast<ProgressThread*>(self)->run();
-        return nullptr;
-      },
-      this);
-  if (errno != 0) return os::failed_to("start a thread");
-  return {};
+  return thread_.start("verbena", [this] { run(); });
 }
 
 void ProgressThread::stop() {
   is_stopping_ = true;
-  wake();
-  pthread_join(thread_, nullptr);
-}
-
-void ProgressThread::wake() {
-  wakes_at_.store(Instant{}, std::memory_order_relaxed);
-  attachment_.local_link().wakeup().signal();
-}
-
-void ProgressThread::brief() {
-  if (!choose_acks() || engine_.next_deadline() < wakes_at_.load(std::memory_order_relaxed)) wake();
-}
-
-/// A program that polls for its completions finds their acknowledgements itself.
-bool ProgressThread::choose_acks() {
-  return attachment_.local_link().want_acks(engine_.notifier().is_any_queue_armed() ||
-                                            attachment_.scheduler().has_stalled_senders());
+  member_.mailbox().wakeup().signal();
+  thread_.join();
 }
 
 void ProgressThread::run() {
-  prctl(PR_SET_NAME, "verbena");
   ask_for_prompt_wake_ups();
-  cpu_set_t cpus;
-  can_spin_ = sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) > 1;
-  redundancy_for_nap_ = kLeastRedundancyForNap;
   while (!is_stopping_) {
-    engine_.serve_control_requests(attachment_.reporter().control_page());
-    is_napping() ? nap() : attend();
+    const WorkerSet due = find_due(os::now());
+    const Progress from_wire =
+        due != 0 ? wire_.catch_up(kHolderTimeout, !std::exchange(is_wire_readable_, false))
+                 : Progress{};
+    workers_.for_each(due, [&](Worker& worker) { step(worker, from_wire); });
+
+    Instant deadline = kNever;
+    for_each_worker(workers_.all(), [&](WorkerIndex index) {
+      deadline = std::min(deadline,
+                          states_[index].mode == Mode::spin ? Instant{} : states_[index].deadline);
+    });
+    if (os::ErrorLog::needs_flush()) control_work().notify();
+    wait(deadline);
   }
 }
 
-void ProgressThread::attend() {
-  std::unique_lock lock{engine_.lock_, std::try_to_lock};
-  const bool was_contended = !lock;
-  if (was_contended) lock.lock();
+WorkerSet ProgressThread::find_due(Instant now) {
+  WorkerSet due = 0;
+  workers_.for_each([&](Worker& worker) {
+    State& state = states_[worker.index()];
+    std::atomic<std::uint32_t>& is_asleep = member_.mailbox().flags(worker.index()).is_asleep;
+    if (state.mode == Mode::nap && worker.is_polled()) {
+      if (now < state.deadline) return;
+      state.deadline = now + ProgressPolicy::kNap;
+      if (state.policy.after_nap(worker.activity())) return;
+      worker.set_unpolled();
+    } else if (state.mode == Mode::sleep) {
+      if (is_asleep != 0 && now < state.deadline && !state.is_readable && !is_wire_readable_)
+        return;
+      is_asleep = 0;
+    }
+    state.mode = Mode::spin;
+    state.is_readable = false;
+    due |= set_of(worker.index());
+  });
+  return due;
+}
+
+void ProgressThread::step(Worker& worker, Progress from_wire) {
+  const bool was_contended = !worker.mutex().try_lock();
+  if (was_contended && !worker.mutex().try_lock_for(kHolderTimeout)) return;
+  const std::unique_lock lock{worker.mutex(), std::adopt_lock};
+  State& state = states_[worker.index()];
+  if (worker.transport() == nullptr) {
+    state.mode = Mode::nap;  // Until it is attached.
+    state.deadline = kNever;
+    return;
+  }
+  const Clock clock{os::now};
+  const Progress progress = from_wire |= worker.step(clock, Pace::thorough);
+  worker.publish(clock);
 
   const Instant now = os::now();
-  const Progress progress = engine_.step(now, now < spins_until_, Scheduler::Acks::send);
-  if (should_nap(was_contended, progress)) {
-    is_napping_ = true;
-    return;
+  state.fd = worker.transport()->fd();
+  state.mode = state.policy.after_step({now, worker.activity(), progress.has_worked,
+                                        progress.served_one_sided, was_contended,
+                                        worker.notifier().is_any_queue_armed()});
+  if (state.mode == Mode::nap) {
+    worker.set_polled();
+    state.deadline = now + ProgressPolicy::kNap;
+  } else if (state.mode == Mode::sleep) {
+    const bool wants_acks = worker.needs_acks() || state.policy.acks_left_until() <= now;
+    state.deadline =
+        std::min(worker.next_deadline(), wants_acks ? kNever : state.policy.acks_left_until());
+    if (state.deadline <= now || !worker.prepare_to_sleep(state.deadline, wants_acks))
+      state.mode = Mode::spin;
   }
-  // A thread of the program that is making calls may need this CPU.
-  if (std::exchange(calls_seen_, engine_.calls()) != calls_seen_) {
-    spins_until_ = last_call_seen_ = now;
-  } else if (progress.has_worked && can_spin_ && now - last_call_seen_ > kNap) {
-    spins_until_ = os::now() + kSpin;
-  }
-  const Instant deadline = engine_.next_deadline();
-  if (now < spins_until_ || deadline <= now || !choose_acks() ||
-      !attachment_.local_link().prepare_to_sleep())
-    return;
-
-  wakes_at_.store(deadline, std::memory_order_relaxed);
-  lock.unlock();
-  wait(deadline, true);
-  wakes_at_.store(Instant{}, std::memory_order_relaxed);
-  attachment_.local_link().wake_up();
 }
 
-bool ProgressThread::should_nap(bool was_contended, Progress progress) {
-  // A nap that kept a one-sided request waiting was a mistake; be slower to take the next.
-  if (std::exchange(has_just_napped_, false) && progress.served_one_sided) {
-    redundancy_for_nap_ = std::min(4 * redundancy_for_nap_, kMostRedundancyForNap);
-  }
-  if (std::exchange(polls_seen_, engine_.polls()) == polls_seen_) return false;
-  const bool was_needed =
-      engine_.notifier().is_any_queue_armed() || (progress.served_one_sided && !was_contended);
-  redundancy_ = was_needed ? std::max(redundancy_ - 2, 0) : redundancy_ + 1;
-  if (was_needed || redundancy_ < redundancy_for_nap_) return false;
-  redundancy_ = 0;
-  return true;
+/// A thread that polls any worker reads the wire for all. But it may stop, and a program that
+/// sleeps on a completion channel must not have to wait for the end of a nap.
+bool ProgressThread::watches_wire() const {
+  bool is_any_polled = false;
+  bool is_any_armed = false;
+  workers_.for_each([&](Worker& worker) {
+    is_any_polled = is_any_polled || worker.is_polled();
+    is_any_armed = is_any_armed || worker.notifier().is_any_queue_armed();
+  });
+  return is_any_armed || !is_any_polled;
 }
 
-void ProgressThread::nap() {
-  wait(os::now() + kNap, false);
-  const std::uint32_t before = std::exchange(polls_seen_, engine_.polls());
-  const std::uint32_t polls = polls_seen_ - before;
-  // A few polls mean a busy program only if they are long ones, and then one is under way now.
-  if (polls >= kPollsInBusyNap || engine_.is_polling_.load(std::memory_order_relaxed) ||
-      (polls > 0 && !std::unique_lock{engine_.lock_, std::try_to_lock})) {
-    redundancy_for_nap_ = std::max(redundancy_for_nap_ - 1, kLeastRedundancyForNap);
-    return;
-  }
-  is_napping_ = false;
-  has_just_napped_ = true;
-}
+void ProgressThread::wait(Instant deadline) {
+  const Instant now = os::now();
+  if (deadline <= now && now < last_wait_ + kBetweenWaits) return;
+  const os::Wakeup& wakeup = member_.mailbox().wakeup();
+  constexpr std::size_t kFirstWorker = 3;
+  std::array<pollfd, kFirstWorker + kMaxWorkers> watched;
+  watched[0] = {.fd = wakeup.fd(), .events = POLLIN};
+  watched[1] = {.fd = member_.daemon_fd(), .events = POLLRDHUP};
+  watched[2] = {.fd = watches_wire() ? wire_.fd() : -1, .events = POLLIN};
+  const WorkerSet all = workers_.all();
+  for_each_worker(all, [&](WorkerIndex index) {
+    watched[kFirstWorker + index] = {
+        .fd = states_[index].mode == Mode::sleep ? states_[index].fd : -1, .events = POLLIN};
+  });
+  const timespec left = to_timespec(std::max(deadline, now) - now);
+  ppoll(watched.data(), kFirstWorker + static_cast<std::size_t>(std::popcount(all)),
+        deadline == kNever ? nullptr : &left, nullptr);
+  last_wait_ = os::now();
 
-void ProgressThread::wait(Instant deadline, bool for_packets) {
-  const os::Wakeup& wakeup = attachment_.local_link().wakeup();
-  std::array<pollfd, 3> watched{
-      {{.fd = wakeup.fd(), .events = POLLIN},
-       {.fd = attachment_.daemon().fd(), .events = POLLRDHUP},
-       {.fd = for_packets ? attachment_.wire_fd() : -1, .events = POLLIN}}};
-  const timespec left = os::to_timespec(std::max(deadline - os::now(), Duration::zero()));
-  ppoll(watched.data(), watched.size(), deadline == kNever ? nullptr : &left, nullptr);
   if (watched[0].revents != 0) wakeup.clear();
+  if (member_.control_file().has_requests()) control_work().notify();
+  is_wire_readable_ = watched[2].revents != 0;
+  for_each_worker(all, [&](WorkerIndex index) {
+    states_[index].is_readable = watched[kFirstWorker + index].revents != 0;
+  });
   if (watched[1].revents != 0 || (watched[0].revents & POLLNVAL) != 0) {
     is_stopping_ = true;
-    engine_.lose_fabric();
+    on_loss_();
   }
 }
 

@@ -1,68 +1,55 @@
 #pragma once
 
-#include <pthread.h>
+#include <poll.h>
 
-#include <atomic>
-
-#include "adapter/device/attachment.hpp"
+#include "adapter/device/fabric_member.hpp"
+#include "adapter/device/wire_receiver.hpp"
+#include "os/thread.hpp"
 
 namespace verbena {
 
-class Engine;
-
 /// Does what a card does while its program makes no calls: serves one-sided operations, runs timers
-/// and raises completion events.
-///
-/// It is either *attentive*, woken by every packet, or *napping*. Waking it would cost a polling
-/// program more than the packet itself, so when it keeps finding the program at work it naps, and
-/// looks once a millisecond whether the program still polls.
+/// and raises completion events. One thread serves all workers, each by its own ProgressPolicy.
+/// It blocks nowhere but in its one wait.
 class ProgressThread {
  public:
-  ProgressThread(Engine& engine, Attachment& attachment)
-      : engine_{engine}, attachment_{attachment} {}
+  /// `on_loss` is called if the daemon goes. The thread then ends.
+  ProgressThread(WorkerPool& workers, WireReceiver& wire, FabricMember& member,
+                 std::function<void()> on_loss);
 
   Result<> start();
-  /// Without the engine's lock.
+  /// With no lock held.
   void stop();
 
-  // With the engine's lock.
-
-  bool is_napping() const { return is_napping_.load(std::memory_order_relaxed); }
-  /// A thread of the program is leaving the engine: makes sure of what is due next.
-  void take_over() {
-    if (!is_napping()) brief();
-  }
-  /// The program may stop polling now.
-  void end_nap() {
-    if (is_napping_.exchange(false)) wake();
-  }
-
  private:
-  void run();
-  void brief();
-  bool choose_acks();
-  void attend();
-  void nap();
-  bool should_nap(bool was_contended, Progress progress);
-  void wait(Instant deadline, bool for_packets);
-  void wake();
+  using Mode = ProgressPolicy::Mode;
 
-  Engine& engine_;
-  Attachment& attachment_;
-  pthread_t thread_{};
+  struct State {
+    ProgressPolicy policy;
+    Mode mode = Mode::spin;
+    Instant deadline{};  ///< Of its nap or its sleep.
+    int fd = -1;
+    bool is_readable = false;
+  };
+
+  void run();
+  /// The workers that need a step now.
+  WorkerSet find_due(Instant now);
+  void step(Worker& worker, Progress from_wire);
+  bool watches_wire() const;
+  void wait(Instant deadline);
+
+  WorkerPool& workers_;
+  WireReceiver& wire_;
+  FabricMember& member_;
+  std::function<void()> on_loss_;
+  os::Thread thread_;
   std::atomic<bool> is_stopping_ = false;
-  std::atomic<bool> is_napping_ = false;
-  std::atomic<Instant> wakes_at_;  ///< In the past unless it sleeps attentively.
 
   // The thread's own.
-  bool can_spin_ = false;
-  Instant spins_until_;
-  Instant last_call_seen_;
-  std::uint32_t polls_seen_ = 0;
-  std::uint32_t calls_seen_ = 0;
-  int redundancy_ = 0;  ///< Grows while the program would have done the work anyway.
-  int redundancy_for_nap_ = 0;
-  bool has_just_napped_ = false;
+  std::vector<State> states_;
+  bool is_wire_readable_ = false;
+  Instant last_wait_;
 };
 
 }  // namespace verbena

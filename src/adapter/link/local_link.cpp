@@ -1,202 +1,121 @@
 #include "adapter/link/local_link.hpp"
 
-#include <algorithm>
-#include <bit>
-
-#include "os/clock.hpp"
-
 namespace verbena {
-namespace {
 
-// How much of one ring to take before answering and turning to the others.
-constexpr std::uint32_t kBatchPackets = 64;
-constexpr std::size_t kBatchBytes = 256 * KiB;
-
-constexpr std::uint32_t kRoundsBetweenSweeps = 1U << 14;
-
-/// Copies each packet to every process that has joined a group.
-class GroupRoute final : public Route {
- public:
-  GroupRoute(LocalLink& link, const LocalOrigin& origin, const Gid& group, Route* beyond)
-      : link_{link}, origin_{origin}, group_{group}, beyond_{beyond} {}
-
-  Traits traits() const override { return {.is_wire = beyond_ != nullptr}; }
-
-  /// Waits a little for a slow member, and then goes on without it.
-  bool has_room(Need need) override {
-    refresh();
-    return std::ranges::all_of(members_, [need](Member& member) {
-      if (member.route->has_room(need)) {
-        member.full_since = kNever;
-        return true;
-      }
-      member.full_since = std::min(member.full_since, os::now());
-      return os::now() - member.full_since > kPatience;
-    });
-  }
-
-  void send(const wire::OutPacket& packet) override {
-    for (const Member& member : members_) {
-      if (member.full_since == kNever) {
-        member.route->send(packet);
-      } else {
-        origin_.listener.on_drop(packet.av->source, Counter::dropped_ring_full, {});
-      }
-    }
-  }
-
-  void flush() override {
-    for (const Member& member : members_) member.route->flush();
-  }
-
- private:
-  static constexpr Duration kPatience = 20ms;
-
-  struct Member {
-    Route* route;
-    Instant full_since = kNever;
-  };
-
-  void refresh() {
-    const std::uint32_t version = origin_.mailbox.fabric_version;
-    if (std::exchange(version_, version) == version) return;
-    members_.clear();
-    const SlotSet slots = origin_.directory.find_members(group_);
-    for (unsigned slot = kFirstSlot; slot <= kLastSlot; ++slot) {
-      if (slots[slot]) members_.push_back({&link_.route_to(static_cast<Slot>(slot))});
-    }
-    if (beyond_ != nullptr) members_.push_back({beyond_});
-  }
-
-  LocalLink& link_;
-  const LocalOrigin& origin_;
-  Gid group_;
-  Route* beyond_;
-  std::optional<std::uint32_t> version_;
-  std::vector<Member> members_;
-};
-
-}  // namespace
-
-Result<LocalLink::Endpoint> LocalLink::Endpoint::create() {
-  auto file = os::make_sealed_memory("verbena-mailbox", Mailbox::kFileSize);
-  VERBENA_CHECK(file);
-  auto mailbox = os::map<Mailbox>(file->get());
-  VERBENA_CHECK(mailbox);
-  auto wakeup = os::Wakeup::create();
-  VERBENA_CHECK(wakeup);
-  return Endpoint{std::move(*file), std::move(*mailbox), std::move(*wakeup)};
+std::shared_ptr<LocalRoute> LocalLink::route_to(Slot slot) {
+  if (!routes_[slot]) routes_[slot] = std::make_shared<LocalRoute>(endpoint_, slot);
+  return routes_[slot];
 }
 
-LocalLink::LocalLink(Endpoint endpoint, Slot slot, Directory& directory, LinkListener& listener)
-    : endpoint_{std::move(endpoint)}, origin_{slot, *endpoint_.mailbox, directory, listener} {
-  unanswered_.reserve(kSlotCount);
+std::shared_ptr<Route> LocalLink::route_to_group(const Gid& group,
+                                                 const std::shared_ptr<Route>& wire) {
+  return group_routes_.find_or_make(
+      {group, wire.get()}, endpoint_, [this](Slot slot) { return route_to(slot); }, group, wire);
 }
 
-LocalRoute& LocalLink::route_to(Slot slot) {
-  if (!routes_[slot]) routes_[slot] = std::make_unique<LocalRoute>(origin_, slot);
-  return *routes_[slot];
-}
-
-Route& LocalLink::route_to_group(const Gid& group, Route* beyond) {
-  auto& route = group_routes_[{group, beyond}];
-  if (!route) route = std::make_unique<GroupRoute>(*this, origin_, group, beyond);
-  return *route;
-}
-
-LocalLink::Inbound* LocalLink::open_inbound(Slot slot) {
-  auto ring = os::map<Ring>(endpoint_.file.get(), Mailbox::ring_offset(slot));
-  if (!ring) {
-    endpoint_.mailbox->unmapped_rings.insert(slot);
-    endpoint_.mailbox->active_rings.erase(slot);
-    origin_.listener.on_drop(
-        {}, Counter::dropped_no_peer,
-        text("packets from a local process are being dropped: {}", ring.error().reason));
-    return nullptr;
-  }
-  endpoint_.mailbox->unmapped_rings.erase(slot);
-  const RingReader reader{**ring};
-  inbound_[slot] = std::make_unique<Inbound>(Inbound{std::move(*ring), reader});
-  return inbound_[slot].get();
-}
-
-template <class Visit>
-void LocalLink::for_each_active(Visit visit) {
-  endpoint_.mailbox->active_rings.for_each([&](Slot slot) {
-    if (Inbound* inbound = inbound_[slot] ? inbound_[slot].get() : open_inbound(slot))
-      visit(slot, *inbound);
-  });
-}
-
-void LocalLink::receive() {
-  for_each_active([this](Slot slot, Inbound& inbound) {
-    if (inbound.reader.has_pending()) receive_from(slot, inbound);
-  });
-  if (++rounds_ % kRoundsBetweenSweeps == 0) sweep();
-}
-
-void LocalLink::receive_from(Slot slot, Inbound& inbound) {
-  wire::Packet packet;
-  std::size_t bytes = 0;
-  for (std::uint32_t taken = 0; taken < kBatchPackets && bytes < kBatchBytes; ++taken) {
-    const RingReader::Found found = inbound.reader.peek(packet);
-    if (found == RingReader::Found::nothing) break;
-    if (taken > 1) inbound.reader.fetch_ahead();
-    if (found == RingReader::Found::packet) {
-      origin_.listener.on_packet(packet);
-      bytes += packet.size();
-    } else {
-      origin_.listener.on_drop({},
-                               found == RingReader::Found::corrupt ? Counter::dropped_bad_icrc
-                                                                   : Counter::dropped_malformed,
-                               {});
-    }
-    inbound.reader.pop();
-  }
-  inbound.was_used = true;
-  unanswered_.push_back(&inbound);
-  if (inbound.reader.writer_waits()) {
-    LocalRoute& back = route_to(slot);
-    back.has_room(Route::Need::acknowledgement);  // Connects, if we have never written to it.
-    back.wake();
-  }
-}
-
-void LocalLink::finish_batch() {
-  for (Inbound* inbound : unanswered_) inbound->reader.mark_answered();
-  unanswered_.clear();
-}
-
-/// Stops looking at rings that have gone quiet. Their writers will put them back.
-void LocalLink::sweep() {
-  for_each_active([this](Slot slot, Inbound& inbound) {
-    if (std::exchange(inbound.was_used, false)) return;
-    endpoint_.mailbox->active_rings.erase(slot);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (inbound.reader.has_pending()) endpoint_.mailbox->active_rings.insert(slot);
-  });
-}
-
-/// After a change that writers look for once they have written.
-bool LocalLink::has_pending() {
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  bool found = false;
-  for_each_active(
-      [&](Slot, const Inbound& inbound) { found = found || inbound.reader.has_pending(); });
+bool LocalLink::has_input() const {
+  bool found = flags_.attention != 0;
+  polled_.for_each(
+      [&](const InboundRing& inbound) { found = found || inbound.reader.count_ready(1) > 0; });
+  endpoint_.awaiting_acks.for_each(
+      [&](const OutboundRing& outbound) { found = found || outbound.writer.has_link_acks(); });
   return found;
 }
 
-bool LocalLink::prepare_to_sleep() {
-  endpoint_.mailbox->is_asleep = 1;
-  if (!has_pending()) return true;
-  wake_up();
-  return false;
+void LocalLink::handle_attention(const Clock& clock) {
+  const std::uint32_t reasons = flags_.attention.exchange(0);
+  if ((reasons & (WorkerFlags::kRings | WorkerFlags::kPeers)) == 0) return;
+  open_new_rings();
+  for (auto& [index, inbound] : inbound_) {
+    if (inbound.reader.count_ready(1) > 0) start_polling(inbound);
+  }
+  if ((reasons & WorkerFlags::kPeers) == 0) return;
+  for (auto& [index, inbound] : inbound_) find_writer(inbound);
+  for (std::shared_ptr<LocalRoute>& route : routes_) {
+    if (route && !route->check_peer(clock) && route.use_count() == 1) route.reset();
+  }
+  endpoint_.directory.forget_departed();
 }
 
-bool LocalLink::want_acks(bool wants) {
-  if ((endpoint_.mailbox->wants_acks != 0) == wants) return true;
-  endpoint_.mailbox->wants_acks = wants ? 1 : 0;
-  return !wants || !has_pending();
+// Rings come and go
+
+void LocalLink::open_new_rings() {
+  const Mailbox::Header& header = endpoint_.mailbox.header();
+  const std::uint32_t used = std::min(header.rings_used.load(), Mailbox::kMaxRings);
+  for (std::uint32_t index = 0; index < used; ++index) {
+    const RingEnds ends = header.rings[index];
+    if (ends.incarnation != 0 && ends.reader == endpoint_.worker && !inbound_.contains(index))
+      open_ring(index, ends);
+  }
+}
+
+void LocalLink::open_ring(std::uint32_t index, RingEnds ends) {
+  // A request is not taken in before its response has a way back.
+  const auto writer = endpoint_.directory.find_mailbox(ends.slot);
+  if (!writer && writer.error().code == EINPROGRESS) return;
+
+  auto ring = endpoint_.mailbox.map_ring(index);
+  RingEnds marked = ends;
+  marked.is_unmapped = ring ? 0 : 1;
+  endpoint_.mailbox.header().rings[index].compare_exchange_strong(ends, marked);
+  if (ring) return find_writer(inbound_.try_emplace(index, std::move(*ring), marked).first->second);
+  if (!endpoint_.is_alive(marked.slot, marked.incarnation))
+    return endpoint_.mailbox.remove_ring(index);
+  endpoint_.listener.on_drop(
+      {}, Counter::dropped_no_peer,
+      text("packets from a local process are being dropped: {}", ring.error().reason));
+}
+
+void LocalLink::find_writer(InboundRing& inbound) {
+  if (!endpoint_.is_alive(inbound.ends.slot, inbound.ends.incarnation)) {
+    has_departed_writers_ = true;
+    return start_polling(inbound);
+  }
+  if (inbound.writer) return;
+  inbound.writer = endpoint_.directory.find_mailbox(inbound.ends.slot).value_or(nullptr);
+  if (inbound.writer) inbound.ring->offers_link_acks = 1;
+}
+
+void LocalLink::close_drained_rings() {
+  has_departed_writers_ = false;
+  for (auto next = inbound_.begin(); next != inbound_.end();) {
+    const auto& [index, inbound] = *next;
+    const bool has_departed = !endpoint_.is_alive(inbound.ends.slot, inbound.ends.incarnation);
+    if (has_departed && inbound.reader.count_ready(1) == 0) {
+      endpoint_.mailbox.remove_ring(index);
+      next = inbound_.erase(next);
+    } else {
+      has_departed_writers_ = has_departed_writers_ || has_departed;
+      ++next;
+    }
+  }
+}
+
+// Only busy rings are polled
+
+void LocalLink::start_polling(InboundRing& inbound) {
+  if (inbound.polled_hook.is_linked()) return;
+  inbound.was_used = true;
+  inbound.ring->is_polled = 1;
+  polled_.push_back(inbound.polled_hook);
+}
+
+/// A reader that takes each cell as it comes makes the writer wait for a cache line every time.
+/// Leaving the ring alone for about a microsecond is a card's interrupt moderation.
+void LocalLink::let_writer_advance() {
+  constexpr int kPauses = 48;
+  is_close_behind_ = false;
+  for (int i = 0; i < kPauses; ++i) cpu_relax();
+}
+
+void LocalLink::sweep() {
+  polled_.for_each([](InboundRing& inbound) {
+    if (std::exchange(inbound.was_used, false)) return;
+    inbound.ring->is_polled = 0;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (inbound.reader.count_ready(1) == 0) return inbound.polled_hook.unlink();
+    inbound.ring->is_polled = 1;
+  });
 }
 
 }  // namespace verbena

@@ -3,8 +3,8 @@
 namespace verbena {
 namespace {
 
-/// A packet this long is announced at once, so that the reader copies it while we copy the next.
-constexpr std::uint32_t kAnnounceAtOnce = 16 * KiB;
+/// A packet this long is published at once, so that the reader copies it while we copy the next.
+constexpr std::uint32_t kPublishAtOnce = 16 * KiB;
 
 bool is_plain_ack(const wire::Header& header) {
   return header.traits().operation == wire::Operation::acknowledge &&
@@ -17,74 +17,139 @@ Route::Traits LocalRoute::traits() const {
   return {.max_gso_bytes = GatherList::kMaxSize, .min_timeout = 4ms};
 }
 
-Result<> LocalRoute::connect() {
-  auto access = origin_.directory.find_process(slot_);
-  VERBENA_CHECK(access);
-  VERBENA_CHECK(os::check_sealed(access->file.get(), Mailbox::kFileSize));
-  auto mailbox = os::map<Mailbox>(access->file.get());
-  VERBENA_CHECK(mailbox);
-  auto ring = os::map<Ring>(access->file.get(), Mailbox::ring_offset(origin_.slot));
+// The peer
+
+bool LocalRoute::connect() {
+  auto found = endpoint_.directory.find_mailbox(slot_);
+  if (found) {
+    peer_ = std::move(*found);
+    incarnation_ = peer_->header().incarnation;
+    return true;
+  }
+  if (found.error().code == EINPROGRESS) return false;
+  if (found.error().code != ENOENT) report(found.error());
+  return true;
+}
+
+bool LocalRoute::check_peer(const Clock& clock) {
+  if (!peer_ || endpoint_.is_alive(slot_, incarnation_)) return peer_ != nullptr;
+  for (std::unique_ptr<OutboundRing>& ring : rings_) {
+    if (!ring) continue;
+    ring->writer.abandon_link_acks([&](Qpn requester, Psn psn, bool is_executed) {
+      endpoint_.listener.on_link_ack(clock, requester, psn, is_executed);
+    });
+    ring.reset();
+  }
+  current_ = nullptr;
+  peer_.reset();
+  return false;
+}
+
+void LocalRoute::report(const Error& error) const {
+  endpoint_.listener.on_drop(
+      {}, Counter::dropped_send_error,
+      text("packets for a local process are being dropped: {}", error.reason));
+}
+
+std::optional<WorkerSet> LocalRoute::multicast_workers() {
+  if (!peer_ && !connect()) return std::nullopt;
+  return peer_ ? peer_->header().multicast_workers.load() : 0;
+}
+
+bool LocalRoute::is_peer_behind(Qpn destination, std::uint64_t position) const {
+  if (!peer_ || !endpoint_.is_alive(slot_, incarnation_)) return false;
+  const OutboundRing* const ring = rings_[peer_->worker_of(destination)].get();
+  // A position ahead of the ring is that of a packet to an earlier owner of the slot.
+  return ring != nullptr && !is_unmapped(*ring) && position <= ring->writer.written() &&
+         !ring->writer.is_answered(position);
+}
+
+// Sending
+
+[[gnu::flatten]] Route::Room LocalRoute::reserve(Qpn destination, Need need) {
+  if (!peer_) [[unlikely]] {
+    if (!connect()) return Room::unresolved;
+    if (!peer_) return Room::available;
+  }
+  return reserve_at(peer_->worker_of(destination), need);
+}
+
+Route::Room LocalRoute::reserve_at(WorkerIndex worker, Need need) {
+  if ((current_ == nullptr || current_->reader != worker) && !select_ring(worker)) [[unlikely]]
+    return Room::available;
+  if (!current_->writer.has_room(need == Need::acknowledgement)) [[unlikely]]
+    return reserve_in_full_ring();
+  return current_->ring->offers_link_acks.load(std::memory_order_relaxed) != 0 ? Room::with_link_ack
+                                                                               : Room::available;
+}
+
+bool LocalRoute::select_ring(WorkerIndex worker) {
+  flush();
+  if (!rings_[worker]) open_ring(worker).or_else([this](const Error& error) { report(error); });
+  current_ = rings_[worker].get();
+  return current_ != nullptr;
+}
+
+Result<> LocalRoute::open_ring(WorkerIndex worker) {
+  VERBENA_TRY(index, peer_->add_ring({endpoint_.mailbox.header().incarnation, endpoint_.slot,
+                                      endpoint_.worker, worker}));
+  auto ring = peer_->map_ring(index);
+  if (!ring) peer_->header().rings[index] = RingEnds{};
   VERBENA_CHECK(ring);
-  const RingWriter writer{**ring};
-  peer_ = std::make_unique<Peer>(
-      Peer{std::move(*mailbox), std::move(*ring), os::Wakeup{std::move(access->wakeup)}, writer});
-  has_unannounced_ = has_urgent_ = true;
+  rings_[worker] = std::make_unique<OutboundRing>(std::move(*ring), index, worker);
   return {};
 }
 
-void LocalRoute::reconnect_if_changed() {
-  peer_.reset();
-  const std::uint32_t version = origin_.mailbox.fabric_version;
-  if (std::exchange(asked_at_version_, version) == version) return;
-  if (auto connected = connect(); !connected && connected.error().code != ENOENT) {
-    asked_at_version_.reset();
-    origin_.listener.on_drop(
-        {}, Counter::dropped_send_error,
-        text("packets for a local process are being dropped: {}", connected.error().reason));
-  }
+Route::Room LocalRoute::reserve_in_full_ring() {
+  if (!is_unmapped(*current_)) return Room::none;
+  flush();
+  peer_->notify(std::exchange(current_, nullptr)->reader,
+                WorkerFlags::kRings);  // It may have memory by now.
+  return Room::available;
 }
 
-bool LocalRoute::has_room(Need need) {
-  if (!is_connected()) [[unlikely]]
-    reconnect_if_changed();
-  const bool fits = !peer_ || peer_->writer.has_room(need == Need::acknowledgement);
-  is_overflowing_ = !fits && is_unheard();
-  return fits || is_overflowing_;
-}
-
-void LocalRoute::send(const wire::OutPacket& packet) {
-  if (!peer_) return origin_.listener.on_drop(packet.av->source, Counter::dropped_no_peer, {});
-  if (is_overflowing_) [[unlikely]] {
-    origin_.listener.on_drop(packet.av->source, Counter::dropped_ring_full, {});
-  } else {
-    peer_->writer.write(packet);
+[[gnu::flatten]] std::uint64_t LocalRoute::send(const wire::OutPacket& packet) {
+  if (current_ == nullptr) [[unlikely]] {
+    endpoint_.listener.on_drop(packet.av->source,
+                               peer_ ? Counter::dropped_ring_full : Counter::dropped_no_peer, {});
+    return 0;
   }
-  has_unannounced_ = true;
+  current_->writer.write(packet);
+  if (packet.link_ack_to != 0) endpoint_.awaiting_acks.push_back(current_->hook);
+  has_unpublished_ = true;
   has_urgent_ = has_urgent_ || !is_plain_ack(packet.header);
-  if (packet.payload.size() >= kAnnounceAtOnce) flush();
+  if (packet.payload.size() >= kPublishAtOnce) flush();
+  return current_->writer.written();
 }
 
-void LocalRoute::flush() {
-  if (!std::exchange(has_unannounced_, false) || !peer_) return;
-  peer_->writer.publish();
+std::uint64_t LocalRoute::try_send(const wire::Header& header, const AddressVector& av,
+                                   Bytes payload, Qpn requester) {
+  OutboundRing* ring = current_;
+  if (ring == nullptr) return 0;
+  if (const WorkerIndex reader = peer_->worker_of(header.destination); ring->reader != reader)
+      [[unlikely]] {
+    if (!select_ring(reader)) return 0;
+    ring = current_;
+  }
+  if (ring->ring->offers_link_acks.load(std::memory_order_relaxed) == 0 ||
+      !ring->writer.has_room(false))
+    return 0;
+  ring->writer.write(header, av, payload, requester);
+  endpoint_.awaiting_acks.push_back(ring->hook);
+  has_unpublished_ = has_urgent_ = true;
+  return ring->writer.written();
+}
+
+[[gnu::flatten]] void LocalRoute::flush() {
+  if (!std::exchange(has_unpublished_, false) || current_ == nullptr) return;
+  current_->writer.publish();
   // The reader clears a flag and then looks at the ring; we fill the ring and then look at the
   // flag.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  RingSet& active = peer_->mailbox->active_rings;
-  if (!active.contains(origin_.slot)) active.insert(origin_.slot);
-  if (std::exchange(has_urgent_, false) || peer_->mailbox->wants_acks != 0) wake();
-}
-
-void LocalRoute::wake() const {
-  if (peer_ && peer_->mailbox->is_asleep != 0 && peer_->mailbox->is_asleep.exchange(0) != 0) {
-    peer_->wakeup.signal();
-  }
-}
-
-bool LocalRoute::is_peer_behind(std::uint32_t mark) const {
-  // A mark ahead of the ring was made for an earlier owner of the slot.
-  return is_connected() && !is_unheard() && peer_->writer.written() - mark <= 2 * Ring::kCells &&
-         !peer_->writer.is_answered(mark);
+  WorkerFlags& reader = peer_->flags(current_->reader);
+  if (current_->ring->is_polled.load(std::memory_order_relaxed) == 0) [[unlikely]]
+    reader.attention |= WorkerFlags::kRings;
+  if (std::exchange(has_urgent_, false) || reader.wants_acks != 0) peer_->wake(current_->reader);
 }
 
 }  // namespace verbena

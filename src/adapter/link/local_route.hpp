@@ -1,58 +1,83 @@
 #pragma once
 
-#include <memory>
-
-#include "adapter/link/link.hpp"
 #include "adapter/link/mailbox.hpp"
-#include "os/wakeup.hpp"
+#include "base/intrusive_list.hpp"
+#include "protocol/transport/route.hpp"
 
 namespace verbena {
 
-/// What the routes of one process share.
-struct LocalOrigin {
-  Slot slot;
-  const Mailbox& mailbox;
-  Directory& directory;
-  LinkListener& listener;
+/// A ring that this worker writes to.
+struct alignas(64) OutboundRing {
+  OutboundRing(std::shared_ptr<Ring> mapped, std::uint32_t its_index, WorkerIndex its_reader)
+      : ring{std::move(mapped)}, index{its_index}, reader{its_reader}, writer{*ring} {}
+
+  std::shared_ptr<Ring> ring;
+  std::uint32_t index;
+  WorkerIndex reader;
+  ListHook<OutboundRing> hook{this};
+  RingWriter writer;
 };
 
-/// The ring to whichever process holds a slot. With none there, packets are dropped and counted.
-class LocalRoute final : public Route {
+/// One worker's end of the local link, which its routes share.
+struct LocalEndpoint {
+  Slot slot;
+  WorkerIndex worker;
+  Mailbox& mailbox;
+  Directory& directory;
+  LinkListener& listener;
+  IntrusiveList<OutboundRing> awaiting_acks{};
+
+  bool is_alive(Slot peer, std::uint32_t incarnation) const {
+    return mailbox.header().incarnations[peer] == incarnation;
+  }
+};
+
+/// The rings to the workers of whichever process holds a slot. With none there, packets are dropped
+/// and counted.
+class alignas(64) LocalRoute final : public Route {
  public:
-  LocalRoute(const LocalOrigin& origin, Slot slot) : origin_{origin}, slot_{slot} {}
+  LocalRoute(LocalEndpoint& endpoint, Slot slot) : endpoint_{endpoint}, slot_{slot} {}
 
   Traits traits() const override;
-  bool has_room(Need need) override;
-  void send(const wire::OutPacket& packet) override;
+  Room reserve(Qpn destination, Need need) override;
+  std::uint64_t send(const wire::OutPacket& packet) override;
   void flush() override;
-  std::uint32_t mark() const override { return peer_ ? peer_->writer.written() : 0; }
-  bool is_peer_behind(std::uint32_t mark) const override;
+  bool is_peer_behind(Qpn destination, std::uint64_t position) const override;
 
-  /// Wakes the peer if it sleeps.
-  void wake() const;
+  /// The straight path: reserve() and send() for a packet that asks for a link ACK. Returns 0 if
+  /// there is no room for that.
+  std::uint64_t try_send(const wire::Header& header, const AddressVector& av, Bytes payload,
+                         Qpn requester);
+
+  /// The peer's workers that have multicast QPs. Empty while the peer is being looked up.
+  std::optional<WorkerSet> multicast_workers();
+  /// For one of those.
+  Room reserve_at(WorkerIndex worker, Need need);
+
+  /// If the process has left, reports what it has not executed and lets go of its memory.
+  /// Returns whether the route has a peer.
+  bool check_peer(const Clock& clock);
 
  private:
-  struct Peer {
-    os::Mapped<Mailbox> mailbox;
-    os::Mapped<Ring> ring;
-    os::Wakeup wakeup;
-    RingWriter writer;
-  };
-
-  bool is_connected() const {
-    return peer_ && peer_->mailbox->is_gone.load(std::memory_order_relaxed) == 0;
+  /// False while the peer is being looked up.
+  [[gnu::noinline]] bool connect();
+  [[gnu::noinline]] bool select_ring(WorkerIndex worker);
+  Result<> open_ring(WorkerIndex worker);
+  [[gnu::noinline]] Room reserve_in_full_ring();
+  bool is_unmapped(const OutboundRing& ring) const {
+    return peer_->header().rings[ring.index].load().is_unmapped != 0;
   }
-  bool is_unheard() const { return peer_->mailbox->unmapped_rings.contains(origin_.slot); }
-  Result<> connect();
-  void reconnect_if_changed();
+  [[gnu::cold, gnu::noinline]] void report(const Error& error) const;
 
-  const LocalOrigin& origin_;
+  LocalEndpoint& endpoint_;
   Slot slot_;
-  std::unique_ptr<Peer> peer_;
-  std::optional<std::uint32_t> asked_at_version_;
-  bool is_overflowing_ = false;  ///< The ring is full, and the peer cannot read it.
-  bool has_unannounced_ = false;
+  bool has_unpublished_ = false;
   bool has_urgent_ = false;  ///< Among those, more than plain acknowledgements.
+  OutboundRing* current_ =
+      nullptr;  ///< Where the reserved room is. Null if the packet is to be dropped.
+  std::shared_ptr<Mailbox> peer_;
+  std::uint32_t incarnation_ = 0;
+  std::array<std::unique_ptr<OutboundRing>, kMaxWorkers> rings_;
 };
 
 }  // namespace verbena

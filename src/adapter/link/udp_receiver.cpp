@@ -46,22 +46,22 @@ void UdpReceiver::prepare(std::size_t index) {
                               .msg_controllen = arrival.controls.size()};
 }
 
-void UdpReceiver::receive(const ReceivingSocket& inlet) {
+void UdpReceiver::receive(const Clock& clock, const ReceivingSocket& from) {
   // A batch ends with a read that finds nothing, which a lone packet should not have to wait for.
   const std::size_t most = had_packets_ ? kBatch : 1;
   const long count =
-      syscall(SYS_recvmmsg, inlet.socket.get(), messages_.data(), most, MSG_DONTWAIT, nullptr);
+      syscall(SYS_recvmmsg, from.socket.get(), messages_.data(), most, MSG_DONTWAIT, nullptr);
   had_packets_ = count > 0;
   for (std::size_t index = 0; std::cmp_less(index, count); ++index) {
-    deliver(inlet, index);
+    deliver(clock, from, index);
     prepare(index);
   }
 }
 
-void UdpReceiver::deliver(const ReceivingSocket& inlet, std::size_t index) {
+void UdpReceiver::deliver(const Clock& clock, const ReceivingSocket& from, std::size_t index) {
   const os::SocketAddress& source = arrivals_[index].source;
-  const wire::Flow flow{source.gid(), inlet.address, source.port()};
-  AddressVector av{.source = flow.source, .destination = inlet.destination};
+  const wire::Flow flow{source.gid(), from.address, source.port()};
+  AddressVector av{.source = flow.source, .destination = from.destination};
   Bytes rest = buffer_.slice(index * kMessageBytes, messages_[index].msg_len);
   const std::size_t each = read_controls(messages_[index].msg_hdr, av).value_or(rest.size());
 
@@ -70,11 +70,11 @@ void UdpReceiver::deliver(const ReceivingSocket& inlet, std::size_t index) {
     const Bytes datagram = rest.first(std::min(std::max<std::size_t>(each, 1), rest.size()));
     rest = rest.subspan(datagram.size());
     if (!wire::is_intact(flow, datagram)) {
-      listener_.on_drop(inlet.address, Counter::dropped_bad_icrc, {});
+      listener_.on_drop(from.address, Counter::dropped_bad_icrc, {});
     } else if (!wire::parse(datagram.first(datagram.size() - wire::kIcrcSize), packet)) {
-      listener_.on_drop(inlet.address, Counter::dropped_malformed, {});
+      listener_.on_drop(from.address, Counter::dropped_malformed, {});
     } else {
-      listener_.on_packet(packet);
+      listener_.on_packet(clock, packet);
     }
   } while (!rest.empty());
 }

@@ -2,9 +2,9 @@
 
 #include <sys/socket.h>
 
-#include "adapter/link/link.hpp"
 #include "base/buffer.hpp"
 #include "os/network.hpp"
+#include "protocol/transport/route.hpp"
 
 namespace verbena {
 
@@ -20,7 +20,7 @@ class UdpReceiver {
  public:
   explicit UdpReceiver(LinkListener& listener);
 
-  void receive(const ReceivingSocket& inlet);
+  void receive(const Clock& clock, const ReceivingSocket& from);
 
  private:
   /// Well under a window, so that the sender hears from us before it has to stop.
@@ -34,7 +34,7 @@ class UdpReceiver {
   };
 
   void prepare(std::size_t index);
-  void deliver(const ReceivingSocket& inlet, std::size_t index);
+  void deliver(const Clock& clock, const ReceivingSocket& from, std::size_t index);
 
   LinkListener& listener_;
   bool had_packets_ = false;

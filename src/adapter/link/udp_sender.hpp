@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "adapter/link/link.hpp"
 #include "adapter/link/udp_sockets.hpp"
 #include "base/buffer.hpp"
+#include "protocol/transport/route.hpp"
 #include "protocol/wire/icrc.hpp"
 
 namespace verbena {

@@ -7,7 +7,6 @@
 
 #include "base/buffer.hpp"
 #include "fabric/config/installation.hpp"
-#include "fabric/control/port_states.hpp"
 #include "lab/capture/file.hpp"
 #include "os/process.hpp"
 #include "os/unix_socket.hpp"
@@ -82,8 +81,11 @@ Result<Client::Answer> Client::exchange(const Request& request, std::span<const 
   VERBENA_CHECK(os::send_message(fd(), bytes_of(request), descriptors));
   const Buffer<std::uint8_t> room{sizeof(Reply) + kMaxAttachment};
   auto received = os::receive_message(fd(), room.slice(0, room.size()));
+  for (; late_replies_ > 0 && (received || received.error().code == EMFILE); --late_replies_)
+    received = os::receive_message(fd(), room.slice(0, room.size()));
   if (!received && received.error().code == EAGAIN) {
-    shutdown(fd(), SHUT_RDWR);  // A late reply would be taken for the next one.
+    ++late_replies_;
+    if (!outlasts_timeouts_) shutdown(fd(), SHUT_RDWR);
     return refuse(ETIMEDOUT, "the daemon does not answer; resume or end \"verbena daemon\"");
   }
   VERBENA_CHECK(received);
@@ -112,11 +114,14 @@ bool Client::is_lost() const {
   return poll(&socket, 1, 0) == 1;
 }
 
-Result<MailboxAccess> Client::find_process(Slot slot) {
-  return call({.ask = Opcode::find_process, .number = slot}).map([](Answer answer) {
-    answer.descriptors.resize(2);
-    return MailboxAccess{std::move(answer.descriptors[0]), std::move(answer.descriptors[1])};
-  });
+Result<Client::Process> Client::find_process(Slot slot) {
+  VERBENA_TRY(answer, call({.ask = Opcode::find_process, .number = slot}));
+  answer.descriptors.resize(3);
+  VERBENA_TRY(mailbox,
+              Mailbox::open(std::move(answer.descriptors[0]), std::move(answer.descriptors[1])));
+  VERBENA_TRY(control_page, os::map<ControlPage>(answer.descriptors[2].get()));
+  return Process{static_cast<pid_t>(answer.reply.number), std::move(mailbox),
+                 std::move(control_page)};
 }
 
 Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
@@ -134,9 +139,10 @@ Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
   return std::move(answer->descriptors[0]);
 }
 
-void Client::update(const Settings& settings, std::span<Port> ports) {
-  const auto answer = call({.ask = Opcode::describe_ports, .text = {settings.to_lines()}});
-  if (answer) read_port_states(answer->attachment, ports);
+std::vector<std::uint8_t> Client::describe_ports(const Settings& settings) {
+  return call({.ask = Opcode::describe_ports, .text = {settings.to_lines()}})
+      .value_or(Answer{})
+      .attachment;
 }
 
 Result<faults::Rules> Client::list_faults() {
@@ -153,7 +159,7 @@ Result<faults::Rules> Client::list_faults() {
 Result<ControlAccess> Client::find_control_page(Slot slot) {
   VERBENA_TRY(answer, call({.ask = Opcode::find_control_page, .number = slot}));
   answer.descriptors.resize(3);
-  VERBENA_TRY(control_page, os::map<ControlPage>(answer.descriptors[0].get()));
+  VERBENA_TRY(control_page, os::map<ControlFile>(answer.descriptors[0].get()));
   return ControlAccess{static_cast<pid_t>(answer.reply.number), std::move(control_page),
                        os::Wakeup{std::move(answer.descriptors[1])},
                        std::move(answer.descriptors[2])};

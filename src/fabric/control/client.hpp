@@ -10,7 +10,7 @@ namespace verbena::control {
 
 /// A connection to the daemon. What the process holds there is released when this closes.
 /// One thread may use it at a time.
-class Client final : public Directory {
+class Client {
  public:
   struct Answer {
     Reply reply;
@@ -28,12 +28,18 @@ class Client final : public Directory {
   /// Readable once the daemon has gone.
   int fd() const { return socket_.get(); }
   bool is_lost() const;
+  /// Keeps the connection when the daemon is too slow to reply, and passes over that reply later.
+  void outlast_timeouts() { outlasts_timeouts_ = true; }
 
-  Result<MailboxAccess> find_process(Slot slot) override;
-  SlotSet find_members(const Gid& group) override { return members(group_name(group)); }
+  struct Process {
+    pid_t pid;
+    std::shared_ptr<Mailbox> mailbox;
+    os::Mapped<ControlPage> control_page;
+  };
+  Result<Process> find_process(Slot slot);
   Result<os::Descriptor> borrow_socket(const LocalAddress& address);
-  /// Leaves them as they are if the daemon has gone.
-  void update(const Settings& settings, std::span<Port> ports);
+  /// For read_port_states(). Empty if the daemon has gone.
+  std::vector<std::uint8_t> describe_ports(const Settings& settings);
   Result<faults::Rules> list_faults();
   Result<ControlAccess> find_control_page(Slot slot);
   /// Has this connection's packets recorded, and returns the socket to send them to.
@@ -62,6 +68,8 @@ class Client final : public Directory {
   Result<Answer> call(const Request& request, std::span<const int> descriptors = {});
 
   os::Descriptor socket_;
+  bool outlasts_timeouts_ = false;
+  unsigned late_replies_ = 0;
 };
 
 /// The folder that stands in for / under the paths where RDMA devices appear. It lasts at least as

@@ -9,7 +9,7 @@
 
 namespace verbena::control {
 
-/// A request that anyone may make, and a process fulfils when its wake-up wakes it.
+/// A request that anyone may make, and that a process's control thread serves.
 struct ControlRequest {
   std::atomic<std::uint32_t> asked;
   std::atomic<std::uint32_t> done;
@@ -23,27 +23,12 @@ struct ControlRequest {
 /// Where a process shows itself to its peers and to `verbena status`. It is a sparse shared file,
 /// and nothing is written there until someone asks or a connection fails. Nobody waits for long.
 struct ControlPage {
-  /// One queue pair that a peer wonders about.
+  /// One queue pair that a peer asks about.
   struct QpQuery {
     std::atomic<Qpn> question;
     std::atomic<std::uint32_t> sequence;  ///< Odd while the answer is being written.
     bool exists;
     QpSnapshot answer;
-  };
-  struct Device {
-    FixedText<64> name;
-    FixedText<16> link;
-    FixedText<64> address;
-    bool is_up;
-    bool is_unplugged;
-    std::uint32_t mtu;
-  };
-  /// All that the process has.
-  struct Snapshot {
-    FixedText<2048> faults;
-    std::array<Device, limits::kDevices> devices;
-    std::uint32_t qp_count;
-    std::array<QpSnapshot, limits::kQueuePairs> qps;
   };
 
   ControlRequest reload;  ///< Ask the daemon for the ports and the fault rules.
@@ -52,15 +37,39 @@ struct ControlPage {
   std::atomic<std::uint32_t> is_gone;
   FixedText<32> command;
   std::array<QpQuery, 32> queries;
-  Snapshot snapshot;
 
+  bool has_requests() const {
+    return reload.is_pending() || answer_queries.is_pending() || take_snapshot.is_pending();
+  }
   QpQuery& query_about(Qpn qpn) { return queries[qpn % queries.size()]; }
 };
 
-/// Another process's control page.
+/// All that a process has, as of its last ControlPage::take_snapshot.
+struct ProcessSnapshot {
+  struct Device {
+    FixedText<64> name;
+    FixedText<16> link;
+    FixedText<64> address;
+    bool is_up;
+    bool is_unplugged;
+    std::uint32_t mtu;
+  };
+
+  FixedText<2048> faults;
+  std::array<Device, limits::kDevices> devices;
+  std::uint32_t qp_count;
+  std::array<QpSnapshot, limits::kQueuePairs> qps;
+};
+
+/// Peers map only its first part.
+struct ControlFile : ControlPage {
+  ProcessSnapshot snapshot;
+};
+
+/// Another process's control file.
 struct ControlAccess {
   pid_t pid;
-  os::Mapped<ControlPage> control_page;
+  os::Mapped<ControlFile> control_page;
   os::Wakeup wakeup;
   os::Descriptor shared_counters;
 

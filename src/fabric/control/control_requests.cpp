@@ -8,7 +8,7 @@ namespace verbena::control {
 
 std::vector<ControlAccess> request_of_all(Client& daemon, const SlotSet& slots,
                                           ControlRequest ControlPage::*request) {
-  constexpr Duration kPatience = 2s;
+  constexpr Duration kTimeout = 2s;
   std::vector<ControlAccess> pages;
   for (unsigned slot = kFirstSlot; slot <= kLastSlot; ++slot) {
     if (!slots[slot]) continue;
@@ -21,7 +21,7 @@ std::vector<ControlAccess> request_of_all(Client& daemon, const SlotSet& slots,
   const auto is_awaited = [&](const ControlAccess& access) {
     return !has_gone(access) && ((*access.control_page).*request).is_pending();
   };
-  for (const Instant end = os::now() + kPatience;
+  for (const Instant end = os::now() + kTimeout;
        os::now() < end && std::ranges::any_of(pages, is_awaited);)
     std::this_thread::sleep_for(1ms);
   std::erase_if(pages, has_gone);

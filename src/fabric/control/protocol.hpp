@@ -16,7 +16,7 @@
 namespace verbena::control {
 
 /// Raise it when a message changes, or the layout of a mailbox.
-inline constexpr std::uint32_t kVersion = 3;
+inline constexpr std::uint32_t kVersion = 4;
 
 /// One daemon serves each user and fabric in a network namespace.
 inline std::string daemon_address(std::string_view fabric) {
@@ -56,7 +56,8 @@ enum class Opcode : std::uint32_t {
 
   // From a process that has joined.
   list_faults,    ///< The attachment has a line for each rule: its serial number, and its text.
-  find_process,   ///< In slot `number`. The reply brings its mailbox and wake-up.
+  find_process,   ///< In slot `number`. The reply has its pid, and brings its mailbox, wake-up and
+                  ///< control file.
   borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
   enlist,         ///< In the set named `text`, with `number` a Condition.
   withdraw,       ///< From the set named `text`.

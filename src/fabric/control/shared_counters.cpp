@@ -6,23 +6,27 @@
 
 namespace verbena::control {
 
-Result<os::Descriptor> SharedCounters::create() {
+Result<os::Descriptor> SharedCounters::create(std::size_t ports) {
+  const std::size_t size = ports * sizeof(Entry);
   os::Descriptor file;
   if (const char* const folder = std::getenv(kVariable)) {
     // The folder is gone if we have outlived the run. Then nobody will ask.
     std::string path = text("{}/XXXXXX", folder);
     file = os::Descriptor{mkostemp(path.data(), O_CLOEXEC)};
-    if (file && posix_fallocate(file.get(), 0, sizeof(SharedCounters)) != 0) file = {};
+    if (file && posix_fallocate(file.get(), 0, static_cast<off_t>(size)) != 0) file = {};
   }
-  return file ? std::move(file) : os::make_sealed_memory("verbena-tally", sizeof(SharedCounters));
+  return file ? std::move(file) : os::make_sealed_memory("verbena-counters", size);
 }
 
 void SharedCounters::add(const os::Descriptor& file, Sums& sums) {
-  SharedCounters shared_counters;
-  if (pread(file.get(), &shared_counters, sizeof shared_counters, 0) != sizeof shared_counters)
-    return;
-  for (const auto& [device, counters] : shared_counters.ports) {
-    if (!device.view().empty()) sums[std::string{device.view()}] += counters;
+  Entry port;
+  constexpr off_t kSize = sizeof port;
+  for (off_t index = 0;
+       index < limits::kDevices && pread(file.get(), &port, kSize, index * kSize) == kSize;
+       ++index) {
+    if (port.device.view().empty()) continue;
+    Counters& sum = sums[std::string{port.device.view()}] += port.common;
+    for (const Counters& share : port.workers) sum += share;
   }
 }
 

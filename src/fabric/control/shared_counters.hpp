@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/counters.hpp"
+#include "base/thread.hpp"
 #include "fabric/control/protocol.hpp"
 #include "os/shared_memory.hpp"
 #include "protocol/verbs/limits.hpp"
@@ -16,16 +17,18 @@ struct SharedCounters {
   /// Names the folder for the files.
   static constexpr const char* kVariable = "VERBENA_TALLY";
 
+  struct alignas(kCacheLinePair) Share : Counters {};
   struct Entry {
     FixedText<64> device;
-    Counters counters;
+    Share common;  ///< Any thread may add to it, atomically.
+    std::array<Share, kMaxWorkers> workers;
   };
   std::array<Entry, limits::kDevices> ports;
 
   using Sums = std::map<std::string, Counters>;  ///< By device.
 
-  /// Its file, which is in memory unless a run is being counted.
-  static Result<os::Descriptor> create();
+  /// Its file, which is in memory unless a run is being counted. It ends after `ports` entries.
+  static Result<os::Descriptor> create(std::size_t ports);
   static void add(const os::Descriptor& file, Sums& sums);
 
   /// The sums of all the files in a folder, by device.

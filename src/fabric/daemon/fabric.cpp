@@ -1,60 +1,49 @@
 #include "fabric/daemon/fabric.hpp"
 
-#include <sys/eventfd.h>
-
 namespace verbena {
 
-namespace {
-
-constexpr std::size_t kDepartedRemembered = 8;
-
-}  // namespace
-
-Result<Slot> Fabric::join(MailboxAccess access, Status status) {
+Result<Slot> Fabric::join(pid_t pid, std::span<os::Descriptor, 4> descriptors) {
   if (processes_.size() > kLastSlot - kFirstSlot) {
     return refuse(EUSERS,
                   "{} processes have a device open, which is all that a fabric takes; "
                   "put independent jobs on their own with --fabric",
                   processes_.size());
   }
-  VERBENA_CHECK(os::check_sealed(access.file.get(), Mailbox::kFileSize));
-  auto mailbox = os::map<Mailbox>(access.file.get());
-  VERBENA_CHECK(mailbox);
-  VERBENA_CHECK(os::check_sealed(status.control_page.get(), sizeof(control::ControlPage)));
-  VERBENA_TRY(control_page, os::map<control::ControlPage>(status.control_page.get()));
+  VERBENA_TRY(mailbox, Mailbox::open(std::move(descriptors[0]), std::move(descriptors[1])));
+  VERBENA_CHECK(os::check_sealed(descriptors[2].get(), sizeof(control::ControlFile)));
+  VERBENA_TRY(control_page, os::map<control::ControlPage>(descriptors[2].get()));
   // Slots go round, so that late packets for a dead process seldom find a new one in its place.
   do {
     last_given_ = last_given_ == kLastSlot ? kFirstSlot : static_cast<Slot>(last_given_ + 1);
   } while (processes_.contains(last_given_));
-  processes_.emplace(last_given_, Process{std::move(access), std::move(status), std::move(*mailbox),
-                                          std::move(control_page)});
-  announce_change();
+  Mailbox::Header& header = mailbox->header();
+  processes_.emplace(last_given_, Process{pid, mailbox, std::move(descriptors[2]),
+                                          std::move(descriptors[3]), std::move(control_page)});
+  header.incarnation = ++last_incarnation_;
+  for (const auto& [slot, process] : processes_) {
+    header.incarnations[slot] = process.mailbox->header().incarnation.load();
+    process.mailbox->header().incarnations[last_given_] = last_incarnation_;
+  }
   return last_given_;
 }
 
 void Fabric::leave(Slot slot) {
-  Process process = std::move(processes_.extract(slot).mapped());
-  process.mailbox->is_gone = process.control_page->is_gone = 1;
-  control::SharedCounters::add(process.status.shared_counters, counters_of_departed_);
-  process.mailbox.reset();
-  process.access.file = {};
-  departed_.emplace_front(slot, std::move(process));
-  if (departed_.size() > kDepartedRemembered) departed_.pop_back();
-
+  const Process departed = std::move(processes_.extract(slot).mapped());
+  departed.control_page->is_gone = 1;
+  control::SharedCounters::add(departed.counters_file, counters_of_departed_);
   for (auto& [name, members] : sets_) members.reset(slot);
   std::erase_if(sets_, [](const auto& each) { return each.second.none(); });
   announce_change();
+  for (const auto& [other, process] : processes_) {
+    process.mailbox->header().incarnations[slot] = 0;
+    process.mailbox->notify_all(WorkerFlags::kPeers);
+  }
 }
 
-const MailboxAccess* Fabric::find(Slot slot) const {
-  const auto found = processes_.find(slot);
-  return found == processes_.end() ? nullptr : &found->second.access;
-}
-
-const Fabric::Process* Fabric::find_recent(Slot slot) const {
-  if (const auto found = processes_.find(slot); found != processes_.end()) return &found->second;
-  const auto found = std::ranges::find(departed_, slot, &std::pair<Slot, Process>::first);
-  return found == departed_.end() ? nullptr : &found->second;
+Result<const Fabric::Process*> Fabric::find(std::uint32_t slot) const {
+  const auto found = processes_.find(static_cast<Slot>(slot));
+  if (found == processes_.end()) return refuse(ENOENT, "no process has slot {}", slot);
+  return &found->second;
 }
 
 SlotSet Fabric::slots() const {
@@ -66,7 +55,7 @@ SlotSet Fabric::slots() const {
 control::SharedCounters::Sums Fabric::counters() const {
   control::SharedCounters::Sums sums = counters_of_departed_;
   for (const auto& [slot, process] : processes_)
-    control::SharedCounters::add(process.status.shared_counters, sums);
+    control::SharedCounters::add(process.counters_file, sums);
   return sums;
 }
 
@@ -92,13 +81,13 @@ SlotSet Fabric::members(const std::string& set) const {
 }
 
 void Fabric::announce_change() {
-  for (auto& [slot, process] : processes_) ++process.mailbox->fabric_version;
+  for (auto& [slot, process] : processes_) ++process.mailbox->header().fabric_version;
 }
 
 void Fabric::request_reload() {
   for (auto& [slot, process] : processes_) {
     ++process.control_page->reload.asked;
-    eventfd_write(process.access.wakeup.get(), 1);
+    process.mailbox->wakeup().signal();
   }
 }
 

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <deque>
 #include <map>
-#include <optional>
 
 #include "adapter/link/mailbox.hpp"
 #include "fabric/control/control_page.hpp"
@@ -14,25 +12,19 @@ namespace verbena {
 /// What the processes of one fabric share: their slots and named sets.
 class Fabric {
  public:
-  /// What a process shows of itself.
-  struct Status {
-    pid_t pid;
-    os::Descriptor control_page;
-    os::Descriptor shared_counters;
-  };
   struct Process {
-    MailboxAccess access;
-    Status status;
-    os::Mapped<Mailbox> mailbox;
+    pid_t pid;
+    std::shared_ptr<Mailbox> mailbox;
+    os::Descriptor control_file;
+    os::Descriptor counters_file;
     os::Mapped<control::ControlPage> control_page;
   };
 
-  Result<Slot> join(MailboxAccess access, Status status);
-  /// Releases all that the process held, and marks its mailbox so that its peers stop waiting.
+  /// `descriptors` are those of Opcode::join.
+  Result<Slot> join(pid_t pid, std::span<os::Descriptor, 4> descriptors);
+  /// Releases all that the process held, and tells its peers, so that they stop waiting.
   void leave(Slot slot);
-  const MailboxAccess* find(Slot slot) const;
-  /// Also one of the last few that have left, since a peer may wonder what became of it.
-  const Process* find_recent(Slot slot) const;
+  Result<const Process*> find(std::uint32_t slot) const;
   SlotSet slots() const;
   /// Of all the processes that there have been.
   control::SharedCounters::Sums counters() const;
@@ -48,10 +40,9 @@ class Fabric {
   void announce_change();
 
   std::map<Slot, Process> processes_;
-  std::deque<std::pair<Slot, Process>> departed_;
   control::SharedCounters::Sums counters_of_departed_;
   Slot last_given_ = 0;
-
+  std::uint32_t last_incarnation_ = 0;
   std::map<std::string, SlotSet> sets_;
 };
 

@@ -19,13 +19,11 @@ Result<Response> Daemon::respond(Connection& connection, const Request& request,
     case Opcode::survey:
       return survey();
     case Opcode::find_control_page:
-      if (const Fabric::Process* const found =
-              fabric_.find_recent(static_cast<Slot>(request.number))) {
-        const auto& [pid, control_page, shared_counters] = found->status;
-        return Response{{.number = static_cast<std::uint32_t>(pid)},
-                        {control_page.get(), found->access.wakeup.get(), shared_counters.get()}};
-      }
-      return refuse(ENOENT, "no process has slot {}", request.number);
+      return fabric_.find(request.number).map([](const Fabric::Process* found) {
+        return Response{
+            {.number = static_cast<std::uint32_t>(found->pid)},
+            {found->control_file.get(), found->mailbox->wakeup().fd(), found->counters_file.get()}};
+      });
     case Opcode::add_faults:
       return add_faults(request.text.view());
     case Opcode::clear_faults:
@@ -63,9 +61,7 @@ Result<Response> Daemon::admit(Connection& connection, const Request& request,
     connection.session->tap = std::make_shared<ucma::MessageTap>(settings.seed, connection.rules);
     return Response{};
   }
-  VERBENA_TRY(slot,
-              fabric_.join({std::move(descriptors[0]), std::move(descriptors[1])},
-                           {connection.pid, std::move(descriptors[2]), std::move(descriptors[3])}));
+  VERBENA_TRY(slot, fabric_.join(connection.pid, std::span{descriptors}.first<4>()));
   connection.slot = slot;
   return Response{{.number = slot}};
 }
@@ -94,9 +90,11 @@ Result<Response> Daemon::respond_to_member(Connection& connection, const Request
       return Response{.attachment = {lines.begin(), lines.end()}};
     }
     case Opcode::find_process:
-      if (const MailboxAccess* found = fabric_.find(static_cast<Slot>(request.number)))
-        return Response{{}, {found->file.get(), found->wakeup.get()}};
-      return refuse(ENOENT, "no process has slot {}", request.number);
+      return fabric_.find(request.number).map([](const Fabric::Process* found) {
+        return Response{
+            {.number = static_cast<std::uint32_t>(found->pid)},
+            {found->mailbox->fd(), found->mailbox->wakeup().fd(), found->control_file.get()}};
+      });
     case Opcode::borrow_socket: {
       VERBENA_TRY(lease, wire_.lease({request.address, request.number}));
       VERBENA_TRY(socket, lease->socket_for(slot));
@@ -139,7 +137,7 @@ Result<Response> Daemon::open_capture(Connection& connection, Descriptors& descr
   VERBENA_TRY(file, captures_.open(std::move(descriptors[0])));
   connection.capture = file;
   if (connection.session) connection.session->tap->record_in(file);
-  return Response{{}, {file->inlet()}};
+  return Response{{}, {file->write_end()}};
 }
 
 Result<Response> Daemon::add_faults(std::string_view written) {
@@ -159,7 +157,7 @@ void Daemon::change_rules(const std::function<void(faults::Rules&)>& change) {
   change(live_rules_);
   for (auto& [fd, connection] : connections_) {
     change(connection.rules);
-    if (connection.session) connection.session->tap->injector.adopt(connection.rules);
+    if (connection.session) connection.session->tap->adopt(connection.rules);
   }
   device_monitor_.change_rules(change);
   fabric_.request_reload();

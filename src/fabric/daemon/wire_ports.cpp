@@ -2,14 +2,16 @@
 
 #include <fcntl.h>
 
+#include "os/clock.hpp"
+
 namespace verbena {
 
 WirePorts::WirePorts(EventLoop& loop, os::Descriptor epoll,
                      std::function<void(const cm::Message&)> on_message)
     : on_message_{std::move(on_message)},
-      link_{*this, false, std::move(epoll)},
-      watch_{loop, link_.fd(), [this] {
-               link_.receive(true);
+      input_{*this, std::move(epoll)},
+      watch_{loop, input_.fd(), [this] {
+               input_.receive(Clock{os::now}, true);
                // Only now, since handling a message may close the port that it came through.
                for (const cm::Message& message : std::exchange(arrived_, {})) on_message_(message);
              }} {}
@@ -19,10 +21,11 @@ Result<WirePorts::Lease> WirePorts::lease(const LocalAddress& address) {
   VERBENA_TRY(port, RocePort::open(address));
   VERBENA_TRY(socket, port.socket_for(slot_of(wire::kManagementQpn)));
   VERBENA_TRY(copy, os::adopt(fcntl(socket, F_DUPFD_CLOEXEC, 0), "copy a socket"));
-  VERBENA_CHECK(link_.add_socket({std::move(copy), address.gid, address.gid}));
+  VERBENA_CHECK(input_.add_socket({std::move(copy), address.gid, address.gid}));
 
   const Lease lease{new RocePort{std::move(port)}, [this, address](const RocePort* closing) {
-                      link_.forget(address);
+                      input_.remove_sockets(address.gid);
+                      output_.forget(address);
                       ports_.erase(address);
                       delete closing;
                     }};
@@ -38,16 +41,17 @@ void WirePorts::send(const cm::Message& message) {
   wire::OutPacket packet{.header = wire::management_header(std::exchange(next_psn_, next_psn_ + 1)),
                          .av = &av};
   packet.payload.append(message.mad.bytes());
-  link_.send_once(port->first, packet);
+  output_.send_once(port->first, packet);
 }
 
-void WirePorts::on_packet(const wire::Packet& packet) {
+Receipt WirePorts::on_packet(const Clock& /*clock*/, const wire::Packet& packet) {
   const wire::Header& header = packet.header;
   if (header.opcode != wire::management_header({}).opcode ||
       header.destination != wire::kManagementQpn || header.qkey != wire::kManagementQkey)
-    return;
+    return {};
   if (const auto mad = wire::Mad::parse(packet.payload))
     arrived_.push_back({{*packet.av, true}, *mad});
+  return {};
 }
 
 }  // namespace verbena

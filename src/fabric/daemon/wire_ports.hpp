@@ -3,7 +3,8 @@
 #include <map>
 #include <memory>
 
-#include "adapter/link/udp_link.hpp"
+#include "adapter/link/udp_input.hpp"
+#include "adapter/link/udp_output.hpp"
 #include "fabric/daemon/event_loop.hpp"
 #include "protocol/cm/connection.hpp"
 
@@ -23,12 +24,13 @@ class WirePorts final : LinkListener {
   void send(const cm::Message& message);
 
  private:
-  void on_packet(const wire::Packet& packet) override;
+  Receipt on_packet(const Clock& clock, const wire::Packet& packet) override;
   void on_drop(const Gid& /*address*/, Counter /*reason*/,
                std::string_view /*explanation*/) override {}
 
   std::function<void(const cm::Message&)> on_message_;
-  UdpLink link_;
+  UdpInput input_;
+  UdpOutput output_{*this, false};
   EventLoop::Watch watch_;
   std::vector<cm::Message> arrived_;
   std::map<LocalAddress, std::weak_ptr<RocePort>> ports_;

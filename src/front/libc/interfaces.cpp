@@ -25,9 +25,9 @@ bool uses_rdma_cm(const void* code) {
 }
 
 bool has_only_loopback() {
-  if (!start_engine()) return false;
-  const Engine::Hold hold{engine()};
-  return std::ranges::all_of(engine().ports(), [](const Port& port) {
+  if (!start_adapter()) return false;
+  const std::scoped_lock lock{adapter().mutex()};
+  return std::ranges::all_of(adapter().ports(), [](const Port& port) {
     return std::ranges::all_of(port.gids, [](const GidEntry& entry) {
       return entry.gid.is_loopback() || entry.gid.is_zero() || entry.gid.is_link_local();
     });

@@ -1,4 +1,4 @@
-// The engine hears of memory before it is unmapped, in case it is registered.
+// The adapter hears of memory before it is unmapped, in case it is registered.
 #include <sys/mman.h>
 
 #include "front/host.hpp"
@@ -7,7 +7,7 @@
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 VERBENA_EXPORT int munmap(void* start, size_t length) noexcept {
-  if (verbena::Engine* const engine = verbena::front::engine_if_started())
-    engine->before_unmap(start, length);
+  if (verbena::Device* const device = verbena::front::adapter_if_started())
+    device->before_unmap(start, length);
   return NEXT(munmap)(start, length);
 }

@@ -1,13 +1,15 @@
 #include "lab/capture/file.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
 #include <thread>
 
+#include "os/clock.hpp"
+#include "os/error_log.hpp"
 #include "os/network.hpp"
-#include "os/unix_socket.hpp"
 
 namespace verbena::capture {
 namespace {
@@ -15,7 +17,11 @@ namespace {
 constexpr std::size_t kRemembered = 1U << 15;
 constexpr std::size_t kMaxBlock = 8 * KiB;
 constexpr int kBlocksInTurn = 16'384;  // More than the socket holds.
-constexpr timeval kPatience{.tv_sec = 5};
+
+constexpr std::size_t kMaxBacklogBytes = 64 * MiB;
+/// A daemon that has taken nothing for this long holds up no more traffic.
+constexpr Duration kStallTimeout = 80ms;
+constexpr Duration kRetryInterval = 5ms;
 
 Block block_now(const faults::StoredPacket& stored) {
   return packet_block(std::chrono::system_clock::now().time_since_epoch(), stored);
@@ -63,10 +69,10 @@ Result<std::unique_ptr<File>> File::create(os::Descriptor file) {
     return os::failed_to("make a socket for the capture");
   auto made = std::make_unique<File>();
   made->file_ = std::move(file);
-  made->inlet_ = os::Descriptor{ends[0]};
-  made->outlet_ = os::Descriptor{ends[1]};
-  os::set_option(made->inlet_, SOL_SOCKET, SO_SNDBUF, int{4 * MiB});
-  os::set_option(made->inlet_, SOL_SOCKET, SO_SNDTIMEO, kPatience);
+  made->write_end_ = os::Descriptor{ends[0]};
+  made->read_end_ = os::Descriptor{ends[1]};
+  os::set_option(made->write_end_, SOL_SOCKET, SO_SNDBUF, int{4 * MiB});
+
   flock(made->file_.get(), LOCK_SH | LOCK_NB);
   add_header_if_empty(made->file_);
   return made;
@@ -102,10 +108,43 @@ void File::write(Identity identity, Bytes block) {
 }
 
 void Feed::record(const faults::StoredPacket& stored) {
+  if (!write_end_) return;
   auto [identity, message] = block_now(stored);
   message.insert(message.begin(), bytes_of(identity).begin(), bytes_of(identity).end());
-  if (inlet_ && !os::send_message(inlet_.get(), message))
-    inlet_ = {};  // The daemon is gone or stopped.
+  backlog_bytes_ += backlog_.emplace_back(std::move(message)).size();
+  if (send_backlog() || backlog_bytes_ <= kMaxBacklogBytes) return;
+  write_end_ = {};
+  backlog_.clear();
+  os::ErrorLog::instance().add([] {
+    return "verbena: the capture ends here, since the daemon takes no packets; resume or end "
+           "\"verbena daemon\"";
+  });
+}
+
+bool Feed::send_backlog() {
+  for (; !backlog_.empty(); backlog_.pop_front()) {
+    const Bytes block = backlog_.front();
+    if (syscall(SYS_sendto, write_end_.get(), block.data(), block.size(),
+                MSG_DONTWAIT | MSG_NOSIGNAL, nullptr, 0) < 0 &&
+        errno == EAGAIN) {
+      retry_at_ = os::now() + kRetryInterval;
+      return false;
+    }
+    backlog_bytes_ -= block.size();
+    if (backlog_.size() > 1) full_since_ = kNever;  // The daemon is catching up.
+  }
+  return true;
+}
+
+bool Feed::has_room(const Clock& clock) {
+  // A socket counts as writable while three quarters of it are free, which leaves room for
+  // arrivals.
+  pollfd socket{.fd = write_end_.get(), .events = POLLOUT};
+  timespec no_wait{};
+  const bool is_free =
+      !write_end_ || (send_backlog() && syscall(SYS_ppoll, &socket, 1, &no_wait, nullptr, 0) != 0);
+  full_since_ = is_free ? kNever : std::min(full_since_, clock.now());
+  return is_free || clock.now() - full_since_ > kStallTimeout;
 }
 
 }  // namespace verbena::capture

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <unordered_set>
 
@@ -21,9 +22,9 @@ class File final : public faults::Recorder {
   static Result<std::unique_ptr<File>> create(os::Descriptor file);
 
   /// For a Feed. All processes share it, so their packets stay in order.
-  int inlet() const { return inlet_.get(); }
+  int write_end() const { return write_end_.get(); }
   /// Readable when there are blocks to take_blocks().
-  int fd() const { return outlet_.get(); }
+  int fd() const { return read_end_.get(); }
   void take_blocks();
 
   void record(const faults::StoredPacket& stored) override;
@@ -33,20 +34,32 @@ class File final : public faults::Recorder {
   void write(Identity identity, Bytes block);
 
   os::Descriptor file_;
-  os::Descriptor inlet_;
-  os::Descriptor outlet_;
+  os::Descriptor write_end_;
+  os::Descriptor read_end_;
   std::unordered_set<std::uint64_t> recent_;
   std::unordered_set<std::uint64_t> less_recent_;
 };
 
-/// A process's end. It waits while the daemon is behind.
+/// A process's end. It never waits for the daemon. Senders do, by asking has_room(), unless the
+/// daemon seems to be stopped. Then blocks pile up here. A process that captures has one worker,
+/// whose lock guards it.
 class Feed final : public faults::Recorder {
  public:
-  explicit Feed(os::Descriptor inlet) : inlet_{std::move(inlet)} {}
+  explicit Feed(os::Descriptor write_end) : write_end_{std::move(write_end)} {}
+
   void record(const faults::StoredPacket& stored) override;
+  bool has_room(const Clock& clock);
+  /// Sends what the daemon has room for. Returns whether that was all.
+  bool send_backlog();
+  /// When to call that again.
+  Instant next_deadline() const { return backlog_.empty() ? kNever : retry_at_; }
 
  private:
-  os::Descriptor inlet_;
+  os::Descriptor write_end_;
+  std::deque<std::vector<std::uint8_t>> backlog_;
+  std::size_t backlog_bytes_ = 0;
+  Instant full_since_ = kNever;
+  Instant retry_at_;
 };
 
 }  // namespace verbena::capture

@@ -43,6 +43,11 @@ Rules Injector::rules() const {
   return all;
 }
 
+bool Injector::has_rule(std::string_view written) const {
+  return std::ranges::any_of(entries_,
+                             [&](const Entry& entry) { return entry.rule.text == written; });
+}
+
 bool Injector::matches(const Rule& rule, const Subject& subject) {
   const Filter& filter = rule.filter;
   const bool needs_receive = rule.trigger() == Trigger::packet && rule.action >= Action::rnr;

@@ -24,6 +24,7 @@ class Injector {
   /// Rules that it has already go on counting. Returns those that are new.
   Rules adopt(const Rules& rules);
   Rules rules() const;
+  bool has_rule(std::string_view written) const;
   bool has(Trigger trigger) const { return (triggers_ >> static_cast<unsigned>(trigger) & 1) != 0; }
 
   /// Calls `fire(rule)` for each rule that fires.

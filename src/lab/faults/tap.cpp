@@ -53,7 +53,7 @@ void Tap::release(Instant now) {
 }
 
 void Tap::emit_when_there_is_room(Instant now, Held held) {
-  if (held.sink->has_room()) return emit(now, held.stored, *held.sink);
+  if (held.sink->has_room(held.stored)) return emit(now, held.stored, *held.sink);
   held_.emplace(now + kWaitForRoom, std::move(held));
 }
 

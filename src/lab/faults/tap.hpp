@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 
 #include "lab/faults/injector.hpp"
 #include "protocol/wire/packet.hpp"
@@ -20,10 +21,10 @@ struct StoredPacket {
 };
 
 /// Where packets go on to.
-class PacketSink {
+class PacketSink : public std::enable_shared_from_this<PacketSink> {
  public:
   virtual ~PacketSink() = default;
-  virtual bool has_room() { return true; }
+  virtual bool has_room(const StoredPacket& /*stored*/) { return true; }
   virtual void deliver(Instant now, const StoredPacket& stored) = 0;
 };
 
@@ -43,11 +44,11 @@ class Tap {
   /// `recorder` may be null.
   explicit Tap(Recorder* recorder) : recorder_{recorder} {}
 
-  /// Whether a packet that no rule has struck may go round the tap.
+  /// Whether a packet that no rule has fired on may bypass the tap.
   bool is_transparent() const { return recorder_ == nullptr && overtakable_.empty(); }
   bool has_room() const { return held_.size() < kMaxHeld; }
 
-  /// `sink` must last as long as the tap.
+  /// `sink` must last as long as the tap, unless a shared_ptr owns it.
   void pass(Instant now, StoredPacket stored, std::span<const Rule* const> fired, PacketSink& sink);
   /// Lets go of the packets that are due.
   void release(Instant now);
@@ -57,6 +58,7 @@ class Tap {
   struct Held {
     StoredPacket stored;
     PacketSink* sink;
+    std::shared_ptr<PacketSink> owner = sink->weak_from_this().lock();
   };
   using DelayQueue = std::multimap<Instant, Held>;
 
@@ -65,8 +67,8 @@ class Tap {
 
   Recorder* recorder_;
   DelayQueue held_;
-  std::map<const PacketSink*, DelayQueue::iterator>
-      overtakable_;  ///< Each waits for the next to pass it.
+  /// Reordered packets. Each waits for the next packet to its sink.
+  std::map<const PacketSink*, DelayQueue::iterator> overtakable_;
 };
 
 }  // namespace verbena::faults

@@ -1,7 +1,7 @@
 #include "lab/strict/sanitizer.hpp"
 
 #include "os/address_space.hpp"
-#include "os/process.hpp"
+#include "os/error_log.hpp"
 #include "protocol/verbs/names.hpp"
 #include "protocol/wire/crc32c.hpp"
 
@@ -21,10 +21,8 @@ bool covers(std::uint64_t start, std::uint64_t length, std::uintptr_t address) {
 
 }  // namespace
 
-Sanitizer::Sanitizer(Dma& memory, std::function<void(Counter)> count)
-    : memory_{memory}, count_{std::move(count)} {
-  memory_.on_unmapped = [this](std::uintptr_t address) { on_unmapped(address); };
-}
+Sanitizer::Sanitizer(const KeyTable& keys, std::function<void(Counter)> count)
+    : keys_{keys}, count_{std::move(count)} {}
 
 /// Each place in the program is reported once for each kind of finding.
 void Sanitizer::report(Severity severity, std::string_view finding, std::string_view origin,
@@ -33,10 +31,13 @@ void Sanitizer::report(Severity severity, std::string_view finding, std::string_
   const bool is_error = severity == Severity::error;
   if (is_error) ++errors_;
   count_(is_error ? Counter::strict_errors : Counter::strict_warnings);
-  const os::NoCancellation no_cancellation;
-  const std::string frames = stack.describe();
-  os::print_error_line(text("verbena: strict: {}: {}{}", is_error ? "error" : "warning", finding,
-                            frames.empty() ? "" : text(". {}:{}", origin, frames)));
+  // Naming the frames reads files, so it is left until the line is written.
+  os::ErrorLog::instance().add(
+      [start = text("verbena: strict: {}: {}", is_error ? "error" : "warning", finding), origin,
+       stack] {
+        const std::string frames = stack.describe();
+        return start + (frames.empty() ? "" : text(". {}:{}", origin, frames));
+      });
 }
 
 template <class Match>
@@ -196,7 +197,7 @@ void Sanitizer::after_fork_in_child() {
 Result<std::uint64_t> Sanitizer::digest(const QpContext& qp, Sges buffers) {
   std::uint64_t sum = 0;
   for (const ibv_sge& buffer : buffers) {
-    VERBENA_TRY(extent, memory_.keys.translate(buffer, {qp.domain}));
+    VERBENA_TRY(extent, keys_.translate(buffer, {qp.domain}));
     for (std::size_t done = 0; done < buffer.length && extent.backing != Backing::null;
          done += scratch_.size()) {
       const MutableBytes piece = scratch_.slice(0, std::min(scratch_.size(), buffer.length - done));
@@ -212,7 +213,7 @@ void Sanitizer::on_post(const QpContext& qp, std::uint64_t first) {
   std::deque<Send>& sends = sends_[&qp];
   for (std::uint64_t index = first; index < qp.sends.tail(); ++index) {
     const SendWqe& wqe = qp.sends[index];
-    const Sges buffers = qp.sends.buffers(index);
+    const Sges buffers = SendQueue::buffers(wqe);
     if (buffers.empty()) continue;
     const auto sum = wqe.traits().sends_data ? digest(qp, buffers) : refuse(ENODATA, "");
     sends.push_back({{wqe.wr_id, {buffers.begin(), buffers.end()}, last_post_},

@@ -10,13 +10,13 @@
 namespace verbena {
 
 /// --strict: watches what a program does with the verbs, and reports misuse that a card lets pass
-/// or punishes only now and then. The engine's lock guards it.
+/// or punishes only now and then. A strict process has one worker, whose lock guards it.
 ///
 /// An *error* is wrong on any card. A *warning* is a hazard that correct programs have too.
 class Sanitizer {
  public:
   /// `count` hears of each report.
-  Sanitizer(Dma& memory, std::function<void(Counter)> count);
+  Sanitizer(const KeyTable& keys, std::function<void(Counter)> count);
 
   std::uint64_t errors() const { return errors_; }
 
@@ -24,6 +24,9 @@ class Sanitizer {
   void on_deregister(std::uint32_t key);
   /// The program is about to unmap a range. It allocates only if it has something to report.
   void on_unmap(std::uintptr_t start, std::size_t length);
+  /// The device has met memory that went unseen, as free() lets it go.
+  void on_unmapped(std::uintptr_t address);
+
   void on_create(const QpContext& qp);
   void on_destroy(QpContext& qp);
   void on_destroy(const ReceiveQueue& srq) { receives_.erase(&srq); }
@@ -65,8 +68,6 @@ class Sanitizer {
   Result<std::uint64_t> digest(const QpContext& qp, Sges buffers);
   void check_unchanged(const QpContext& qp, const Send& send);
 
-  /// The device has met memory that went unseen, as free() lets it go.
-  void on_unmapped(std::uintptr_t address);
   /// The first that has a buffer for which `matches` is true, or null.
   template <class Match>
   std::pair<const QpContext*, const Send*> find_send(Match matches) const;
@@ -75,7 +76,7 @@ class Sanitizer {
   void report(Severity severity, std::string_view finding, std::string_view origin,
               const os::Stack& stack);
 
-  Dma& memory_;
+  const KeyTable& keys_;
   std::function<void(Counter)> count_;
   std::uint64_t errors_ = 0;
   std::set<std::tuple<Severity, std::string_view, os::Stack>> reported_;

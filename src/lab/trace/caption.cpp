@@ -35,7 +35,7 @@ std::string label_of(const Packet& packet) {
   if (packet.kind != Packet::Kind::transport) return label;
   const wire::OpcodeTraits& traits = packet.traits();
   if (traits.position != wire::Position::only) append_listed(label, name_of(traits.position), " ");
-  if (traits.has_payload()) append_listed(label, counted(packet.size, "byte"), " ");
+  if (traits.has_payload) append_listed(label, counted(packet.size, "byte"), " ");
   if (traits.operation == wire::Operation::read && !packet.is_truncated)
     append_listed(label, counted(packet.header.length, "byte"), " ");
   return label;

@@ -33,8 +33,7 @@ PsnTracker::Classification PsnTracker::on_request(const Packet& packet, std::uin
     next_retransmission_ = psn + 1;
   }
   if (packet.is_reliable()) {
-    if (!packet.traits().has_payload() ||
-        packet.traits().operation == wire::Operation::atomic_write)
+    if (!packet.traits().has_payload || packet.traits().operation == wire::Operation::atomic_write)
       responses_due_.insert(psn);
     else if (psn > acknowledged_)
       acks_due_.insert(psn);

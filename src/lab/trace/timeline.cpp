@@ -95,7 +95,7 @@ class TimelineBuilder {
   void add(const DirectedPacket& directed) {
     const Packet& packet = *directed.packet;
     if (granularity_ == Granularity::messages && packet.kind == Packet::Kind::transport &&
-        packet.traits().has_payload()) {
+        packet.traits().has_payload) {
       std::optional<OpenMessage>& open = open_[directed.from][packet.is_response() ? 1 : 0];
       if (open && open->accepts(directed)) {
         if (packet.header.psn.ahead_of(open->furthest->header.psn) > 0) open->furthest = &packet;

@@ -32,26 +32,6 @@ RequestResult<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number,
   return Accessor{srq->domain(), qp.number, needs};
 }
 
-ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::uint32_t size) {
-  const wire::Header& header = packet.header;
-  const AddressVector& av = *packet.av;
-  ibv_wc wc{.opcode = IBV_WC_RECV,
-            .byte_len = size,
-            .src_qp = header.traits().deth ? header.source : qp.attributes.dest_qp_num,
-            .pkey_index = qp.attributes.pkey_index,
-            .slid = av.source_lid,
-            .sl = av.service_level,
-            .dlid_path_bits = static_cast<std::uint8_t>(av.destination_lid & Port::kPathBits)};
-  if (header.traits().trailer == Trailer::immediate) {
-    wc.wc_flags = IBV_WC_WITH_IMM;
-    wc.imm_data = big_endian(header.trailer);
-  } else if (header.traits().trailer == Trailer::invalidate) {
-    wc.wc_flags = IBV_WC_WITH_INV;
-    wc.invalidated_rkey = header.trailer;
-  }
-  return wc;
-}
-
 RequestResult<> Assembler::place(const wire::Packet& packet) {
   const wire::Header& header = packet.header;
   const wire::OpcodeTraits& traits = header.traits();
@@ -144,7 +124,8 @@ RequestResult<> Assembler::place_write(const wire::Packet& packet) {
 }
 
 void Assembler::complete(const wire::Packet& packet, ibv_wc_opcode opcode) {
-  ibv_wc wc = receive_completion(qp_, packet, offset_ + packet.size());
+  ibv_wc wc{};
+  describe_receive(qp_, packet, offset_ + packet.size(), wc);
   wc.opcode = opcode;
   qp_.complete_receive(wc, packet.header.solicited);
 }

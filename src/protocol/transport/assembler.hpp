@@ -18,21 +18,41 @@ template <class T = void>
 using RequestResult = tl::expected<T, RequestError>;
 
 template <class... Args>
-[[gnu::cold]] tl::unexpected<RequestError> invalid_request(fmt::format_string<Args...> format,
-                                                           Args&&... arguments) {
+[[gnu::cold, gnu::noinline]] tl::unexpected<RequestError> invalid_request(
+    fmt::format_string<Args...> format, Args&&... arguments) {
   return tl::unexpected{RequestError{RequestError::Kind::invalid_request,
                                      vtext(format, fmt::make_format_args(arguments...))}};
 }
 
-[[gnu::cold]] inline tl::unexpected<RequestError> access_denied(Error& refusal) {
+[[gnu::cold, gnu::noinline]] inline tl::unexpected<RequestError> access_denied(Error& refusal) {
   return tl::unexpected{RequestError{RequestError::Kind::access, std::move(refusal.reason)}};
 }
 
 /// The authority with which a request from the peer reaches memory, if the queue pair allows it.
 RequestResult<Accessor> remote_accessor(QpContext& qp, std::uint32_t srq_number, unsigned needs);
 
-/// The completion of a message of `size` bytes that ends with this packet.
-ibv_wc receive_completion(const QpContext& qp, const wire::Packet& packet, std::uint32_t size);
+/// Fills in the completion of a message of `size` bytes that ends with this packet.
+inline void describe_receive(const QpContext& qp, const wire::Packet& packet, std::uint32_t size,
+                             ibv_wc& wc) {
+  const wire::Header& header = packet.header;
+  const wire::OpcodeTraits& traits = header.traits();
+  wc.status = IBV_WC_SUCCESS;
+  wc.opcode = IBV_WC_RECV;
+  wc.vendor_err = wc.wc_flags = wc.imm_data = 0;
+  wc.byte_len = size;
+  wc.src_qp = traits.deth ? header.source : qp.attributes.dest_qp_num;
+  wc.pkey_index = qp.attributes.pkey_index;
+  wc.slid = packet.av->source_lid;
+  wc.sl = packet.av->service_level;
+  wc.dlid_path_bits = static_cast<std::uint8_t>(packet.av->destination_lid & Port::kPathBits);
+  if (traits.trailer == wire::Trailer::immediate) {
+    wc.wc_flags = IBV_WC_WITH_IMM;
+    wc.imm_data = big_endian(header.trailer);
+  } else if (traits.trailer == wire::Trailer::invalidate) {
+    wc.wc_flags = IBV_WC_WITH_INV;
+    wc.invalidated_rkey = header.trailer;
+  }
+}
 
 /// Puts the packets of sends and writes into memory, in order, for every connected service.
 class Assembler {

@@ -21,10 +21,7 @@ std::string peers_state(const QpSnapshot& peer) {
 }
 
 bool leads_back(const AddressVector& theirs, const AddressVector& ours) {
-  if (ours.source_lid == 0)
-    return theirs.destination == ours.source && theirs.source == ours.destination;
-  return ((theirs.destination_lid ^ ours.source_lid) & ~Port::kPathBits) == 0 &&
-         ((theirs.source_lid ^ ours.destination_lid) & ~Port::kPathBits) == 0;
+  return leads_to_source(theirs, ours) && leads_to_source(ours, theirs);
 }
 
 std::string disagreement(const QpContext& qp, const QpSnapshot& peer, Psn oldest,
@@ -113,10 +110,11 @@ std::string diagnose_silence(const QpContext& qp, Psn oldest, std::uint32_t in_f
   if (!qp.port.is_up) return text("the port of {} is down; bring it up", qp.port.name);
   const PeerState peer = qp.peer_state();
   std::string causes = peers_trouble(qp, peer, oldest, in_flight);
-  if (!qp.last_fault.empty())
+  if (qp.blames_fault)
     append_listed(causes,
                   text("its packets are being lost to the fault rule \"{}\"", qp.last_fault), "; ");
-  if (const auto rule = peer.qp.last_fault.view(); !rule.empty() && rule != qp.last_fault) {
+  if (const auto rule = peer.qp.last_fault.view();
+      peer.qp.blames_fault && (!qp.blames_fault || rule != qp.last_fault)) {
     append_listed(causes, text("packets are being lost to the peer's fault rule \"{}\"", rule),
                   "; ");
   }
@@ -125,7 +123,7 @@ std::string diagnose_silence(const QpContext& qp, Psn oldest, std::uint32_t in_f
 
 std::string diagnose_rnr(const QpContext& qp) {
   const PeerState peer = qp.peer_state();
-  if (peer.qp.last_fault.view().starts_with("rnr"))
+  if (peer.qp.blames_fault && peer.qp.last_fault.view().starts_with("rnr"))
     return text("{} sends RNR NAKs by its fault rule \"{}\"", qp.peer(), peer.qp.last_fault.view());
   return text("{} had no receive posted", qp.peer());
 }

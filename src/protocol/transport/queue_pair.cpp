@@ -2,40 +2,22 @@
 
 #include <utility>
 
-#include "protocol/transport/requester.hpp"
 #include "protocol/transport/responder.hpp"
 #include "protocol/transport/unreliable_receiver.hpp"
 #include "protocol/transport/unreliable_sender.hpp"
 
 namespace verbena {
-namespace {
+QueuePair::QueuePair(const QpParts& parts) : QpContext{parts}, service_{service_of(type)} {}
 
-/// Whether a packet came back along a path. Any of a port's LIDs will do.
-bool comes_along(const AddressVector& path, const AddressVector& packet) {
-  if (path.destination_lid != 0) {
-    return ((path.destination_lid ^ packet.source_lid) & ~Port::kPathBits) == 0;
-  }
-  return packet.source == path.destination;
-}
-
-}  // namespace
-
-void QueuePair::apply(const QpAttributes& next) {
-  if (next.qp_state == IBV_QPS_ERR) return stop();
-  const bool migrates = attributes.path_mig_state != IBV_MIG_MIGRATED &&
-                        next.path_mig_state == IBV_MIG_MIGRATED && next.qp_state != IBV_QPS_RESET;
-  const ibv_qp_state before = std::exchange(attributes, next).qp_state;
-  if (migrates) raise(IBV_EVENT_PATH_MIG);
-  if (state() == IBV_QPS_RESET) discard_work(), last_error.clear(), last_fault.clear();
-  if (port.is_iwarp()) return;  // Its stream does the sending and receiving.
-  if (state() == IBV_QPS_RTR && before == IBV_QPS_INIT) start_receiving();
+void QueuePair::start() {
+  if (state() == IBV_QPS_RTR && receiver_ == nullptr) start_receiving();
   if (state() == IBV_QPS_RTS && sender_ == nullptr) start_sending();
 }
 
 void QueuePair::start_receiving() {
   awaits_first_packet_ = type != IBV_QPT_UD;
   if (type == IBV_QPT_UD) {
-    receiver_ = std::make_unique<DatagramReceiver>(*this);
+    receiver_ = std::make_unique<UdReceiver>(*this);
   } else if (type == IBV_QPT_UC) {
     receiver_ = std::make_unique<UcReceiver>(*this);
   } else if (type != IBV_QPT_XRC_SEND) {
@@ -51,8 +33,8 @@ void QueuePair::start_sending() {
   }
 }
 
-void QueuePair::settle() {
-  QpContext::settle();
+void QueuePair::follow_state() {
+  handle_errors();
   if (state() == IBV_QPS_RTS) [[likely]]
     return;
   if (!can_send()) sender_.reset();
@@ -65,7 +47,7 @@ void QueuePair::halt() {
   receiver_.reset();
 }
 
-QpSnapshot QueuePair::snapshot() {
+QpSnapshot QueuePair::snapshot() const {
   const ReceiveQueue* const receives = xrc_srqs == nullptr ? receive_target(0).queue : nullptr;
   QpSnapshot shot{.number = number,
                   .ordinal = ordinal,
@@ -84,32 +66,34 @@ QpSnapshot QueuePair::snapshot() {
                   .requester = {attributes.sq_psn},
                   .counters = counters,
                   .last_error = {last_error},
-                  .last_fault = {last_fault}};
+                  .last_fault = {last_fault},
+                  .blames_fault = blames_fault};
   shot.attributes.cap = capacity;
   if (sender_) sender_->describe(shot.requester);
   return shot;
 }
 
-void QueuePair::handle_packet(Instant now, const wire::Packet& packet) {
+bool QueuePair::handle_packet(const Clock& clock, const wire::Packet& packet) {
   if (packet.header.opcode == wire::kCnpOpcode) [[unlikely]]
-    return handle_notification(now, packet);
-  if (!admits(packet)) return;
+    return handle_notification(clock.now(), packet), false;
+  if (!admits(packet)) return false;
   count(Counter::packets_received);
   count(Counter::bytes_received, packet.size());
   if (packet.av->has_met_congestion() && packet.size() > 0) [[unlikely]] {
     count(Counter::ecn_marks_received);
-    if (receiver_) receiver_->note_congestion(now);
+    if (receiver_) receiver_->note_congestion(clock.now());
   }
-  if (packet.header.traits().is_response()) return sender_->handle_response(now, packet);
+  if (packet.header.traits().is_response())
+    return sender_->handle_response(clock.now(), packet), false;
   if (state() == IBV_QPS_RTR && std::exchange(awaits_first_packet_, false))
     raise(IBV_EVENT_COMM_EST);
-  last_request_time = now;
-  receiver_->handle_request(packet);
+  return is_reliable() ? static_cast<Responder&>(*receiver_).handle_request(packet)
+                       : receiver_->handle_request(packet);
 }
 
 void QueuePair::handle_notification(Instant now, const wire::Packet& packet) {
   if (sender_ == nullptr) return count(Counter::dropped_qp_not_ready);
-  if (!comes_along(attributes.path, *packet.av)) return count(Counter::dropped_wrong_address);
+  if (!leads_to_source(attributes.path, *packet.av)) return count(Counter::dropped_wrong_address);
   count(Counter::packets_received);
   count(Counter::cnps_received);
   sender_->handle_notification(now);
@@ -123,7 +107,7 @@ bool QueuePair::admits(const wire::Packet& packet) {
     return false;
   };
   if (!port.is_up) return drop(Counter::dropped_port_down);
-  if (header.traits().service != service_of(type)) return drop(Counter::dropped_wrong_service);
+  if (header.traits().service != service_) return drop(Counter::dropped_wrong_service);
   if (header.traits().is_response() ? sender_ == nullptr : receiver_ == nullptr) {
     return drop(Counter::dropped_qp_not_ready);
   }
@@ -134,7 +118,7 @@ bool QueuePair::admits(const wire::Packet& packet) {
     if (attributes.path_mig_state != IBV_MIG_MIGRATED && !follows_migration(packet)) [[unlikely]] {
       return drop(Counter::dropped_wrong_address);
     }
-    if (!comes_along(attributes.path, av)) return drop(Counter::dropped_wrong_address);
+    if (!leads_to_source(attributes.path, av)) return drop(Counter::dropped_wrong_address);
   }
   return pkeys_match(header.pkey, pkey()) || drop(Counter::dropped_bad_pkey);
 }
@@ -144,7 +128,7 @@ bool QueuePair::follows_migration(const wire::Packet& packet) {
   if (!packet.header.migrated) {
     attributes.path_mig_state = IBV_MIG_ARMED;
   } else if (attributes.path_mig_state == IBV_MIG_ARMED) {
-    if (!comes_along(attributes.alternate_path, *packet.av)) {
+    if (!leads_to_source(attributes.alternate_path, *packet.av)) {
       // One event says it. A peer that repeats itself must not fill the event queue.
       if (counters[Counter::dropped_wrong_address] == 0) raise(IBV_EVENT_PATH_MIG_ERR);
       return false;

@@ -2,45 +2,48 @@
 
 #include <memory>
 
-#include "protocol/transport/roles.hpp"
+#include "protocol/transport/requester.hpp"
 
 namespace verbena {
 
 /// A queue pair of any service: its context, and the sender and receiver that its state calls for.
-/// It decides which packets are its own. After any call, call settle() and then ask what it has to
-/// send. The engine's lock guards it.
+/// It decides which packets are its own. After any call, call follow_state() and then ask what it
+/// has to send. On iWARP it has neither half, since a Stream works on its context. Its worker's
+/// lock guards it.
 class QueuePair : public QpContext {
  public:
-  using QpContext::QpContext;
+  explicit QueuePair(const QpParts& parts);
 
-  /// Takes on attributes that `attributes.changed()` has returned.
-  void apply(const QpAttributes& next);
-
-  void handle_packet(Instant now, const wire::Packet& packet);
-
-  /// Brings the queue pair in line with its state: flushes, and lets go of what has stopped.
-  void settle();
-
+  /// After apply(): starts the receiver in RTR, and the sender in RTS.
+  void start();
+  /// Returns whether the responder has executed the packet and leaves its ACK to the link.
+  bool handle_packet(const Clock& clock, const wire::Packet& packet);
+  /// Flushes after an error, and lets go of the halves that have stopped.
+  [[gnu::noinline]] void follow_state();
   /// Stops all work where it stands, with no completions.
   void halt();
-
-  QpSnapshot snapshot();
+  QpSnapshot snapshot() const;
 
   /// Null in a state that does not send, or does not receive.
   Sender* sender() const { return sender_.get(); }
   Receiver* receiver() const { return receiver_.get(); }
+  /// The sender, if it is a reliable one.
+  Requester* requester() const {
+    return is_reliable() ? static_cast<Requester*>(sender()) : nullptr;
+  }
 
-  Instant last_request_time;  ///< When a request last came.
+  Instant last_request_time;  ///< Kept only while there are fault rules.
 
  private:
-  void handle_notification(Instant now, const wire::Packet& packet);
+  [[gnu::noinline]] void handle_notification(Instant now, const wire::Packet& packet);
   bool admits(const wire::Packet& packet);
-  bool follows_migration(const wire::Packet& packet);
+  [[gnu::noinline]] bool follows_migration(const wire::Packet& packet);
   void start_receiving();
   void start_sending();
 
   std::unique_ptr<Sender> sender_;
   std::unique_ptr<Receiver> receiver_;
+  wire::Service service_;
   bool awaits_first_packet_ = false;
 };
 

@@ -15,20 +15,18 @@ constexpr std::uint8_t kRetryForEver = 7;
 constexpr int kProbesInASecond = 9;
 constexpr Duration kLongTimeout = 2s;
 
-/// Well inside half the PSN space, even with the longest part of a read on top.
-constexpr std::uint64_t kMaxPacketsInFlight = 1U << 22;
 constexpr std::uint64_t kMaxPacketsInPart = 1U << 20;
 
 /// A long message asks for an acknowledgement about once for each full GSO batch.
 constexpr std::uint64_t kCostBetweenAckRequests = Volume{60 * KiB, 15}.cost();
 
-std::uint64_t end_of(const SendWqe& wqe) { return wqe.placement.first + wqe.placement.packets; }
+std::uint64_t end_of(const WqeProgress& wqe) { return wqe.first + wqe.packets; }
 
 /// The end of the part of a read that holds `sequence`. Parts stay put when one is asked for again,
 /// because the responder answers a duplicate only within the request that it first saw.
-std::uint64_t end_of_part(const SendWqe& wqe, std::uint64_t sequence) {
-  const std::uint32_t part = wqe.placement.part_packets;
-  return std::min(end_of(wqe), sequence + part - (sequence - wqe.placement.first) % part);
+std::uint64_t end_of_part(const WqeProgress& wqe, std::uint64_t sequence) {
+  const std::uint32_t part = wqe.part_packets;
+  return std::min(end_of(wqe), sequence + part - (sequence - wqe.first) % part);
 }
 
 }  // namespace
@@ -63,20 +61,23 @@ bool Requester::has_work() const {
 bool Requester::may_start(const SendWqe& wqe) const {
   if (qp_.state() != IBV_QPS_RTS) return false;
   if (wqe.has(IBV_SEND_FENCE) && rd_atomic_outstanding_ > 0) return false;
-  // One message may go beyond the peer's credits: its answer brings news of more.
+  // One message may go beyond the peer's credits: its ACK brings a new count.
   return !wqe.traits().takes_receive || !credit_limit_ ||
          receives_started_ <= std::max(*credit_limit_, receives_completed_);
 }
 
-Emitted Requester::poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) {
-  if (window_ != &window) {
-    release_window();
-    window_ = &window;
-  }
+void Requester::use_window(SendWindow& window) {
+  if (window_ == &window) return;
+  release_window();
+  window_ = &window;
+}
+
+Emitted Requester::poll_transmit(const Clock& clock, SendWindow& window, wire::OutPacket& out) {
+  use_window(window);
   while (qp_.can_send() && has_work()) {
-    SendWqe& wqe = qp_.sends[cursor_];
+    const SendWqe& wqe = qp_.sends[cursor_];
     if (cursor_ == started_) {
-      start(wqe, window);
+      start(window);
       if (failed_) break;
     }
     if (wqe.traits().is_local) {
@@ -85,68 +86,82 @@ Emitted Requester::poll_transmit(Instant now, SendWindow& window, wire::OutPacke
       continue;
     }
     const Segment segment = next_segment(wqe, window);
-    auto made = make_request(qp_, cursor_, segment, psn_of(next_), out);
+    auto made = make_request(qp_, wqe, segment, psn_of(next_), out);
     if (made) [[likely]]
-      return note_sent(now, wqe, segment, out.header);
+      return note_sent(clock, wqe, segment, out);
     fail_at_cursor(std::move(made.error()));
   }
   return Emitted::nothing;
 }
 
-void Requester::start(SendWqe& wqe, const SendWindow& window) {
-  const std::uint32_t mtu = qp_.mtu();
-  wqe.placement = {.first = next_, .packets = 0, .part_packets = 1};
+void Requester::start(const SendWindow& window) {
+  const SendWqe& wqe = qp_.sends[cursor_];
+  WqeProgress& progress = qp_.sends.progress(cursor_);
+  progress.first = next_;
+  progress.packets = 0;
+  progress.part_packets = 1;
   ++started_;
-  if (auto started = start_request(qp_, wqe); !started) {
+  if (auto started = start_request(qp_, cursor_); !started)
     return fail_at_cursor(std::move(started.error()));
-  }
   if (wqe.traits().is_local) return;
   if (wqe.traits().takes_receive) ++receives_started_;
-  wqe.placement.packets = wire::packet_count(static_cast<std::uint32_t>(wqe.length), mtu);
+  progress.packets = wire::packet_count(static_cast<std::uint32_t>(wqe.length), qp_.mtu());
   if (wqe.opcode == IBV_WR_RDMA_READ) {
     // A responder sends all that is asked of it at once, so ask for no more than half a window.
-    wqe.placement.part_packets = static_cast<std::uint32_t>(
-        std::clamp<std::uint64_t>(window.half_window(mtu), 1, kMaxPacketsInPart));
+    progress.part_packets = static_cast<std::uint32_t>(
+        std::clamp<std::uint64_t>(window.half_window(qp_.mtu()), 1, kMaxPacketsInPart));
   }
 }
 
 Segment Requester::next_segment(const SendWqe& wqe, const SendWindow& window) const {
+  const WqeProgress& progress = qp_.sends.progress(cursor_);
   const std::uint64_t mtu = qp_.mtu();
-  const std::uint64_t offset = (next_ - wqe.placement.first) * mtu;
+  const std::uint64_t offset = (next_ - progress.first) * mtu;
   const std::uint64_t most = wqe.opcode == IBV_WR_RDMA_READ
-                                 ? (end_of_part(wqe, next_) - next_) * mtu
+                                 ? (end_of_part(progress, next_) - next_) * mtu
                                  : window.max_payload(qp_.mtu());
   return {static_cast<std::uint32_t>(offset),
           static_cast<std::uint32_t>(std::min(most, wqe.length - offset))};
 }
 
-Emitted Requester::note_sent(Instant now, const SendWqe& wqe, Segment segment,
-                             wire::Header& header) {
-  const std::uint32_t packets = wire::packet_count(segment.size, qp_.mtu());
-  const Volume load{segment.size, packets};
-  window_->on_sent(now, load);
-  in_flight_ += load;
-  cost_since_ack_request_ += load.cost();
-  header.ack_requested = header.traits().last() || is_probing_ || window_->is_full() ||
-                         window_->paused_until() > now ||
-                         cost_since_ack_request_ >= kCostBetweenAckRequests;
+Emitted Requester::note_sent(const Clock& clock, const SendWqe& wqe, Segment segment,
+                             wire::OutPacket& out) {
+  const Volume sent{segment.size, wire::packet_count(segment.size, qp_.mtu())};
+  // A link ACK could overtake the response to a read, and it has no bit for path migration.
+  if (window_->offers_link_ack && !wqe.traits().is_rd_atomic && rd_atomic_outstanding_ == 0 &&
+      next_ == highest_ && out.header.migrated) {
+    out.link_ack_to = qp_.number;
+    out.header.ack_requested = true;
+  } else {
+    await_response(clock, wqe, sent, out.header);
+  }
+  next_ += sent.packets;
+  highest_ = std::max(highest_, next_);
+  qp_.attributes.sq_psn = psn_of(highest_).value();
+  if (next_ == end_of(qp_.sends.progress(cursor_))) ++cursor_;
+  return out.header.ack_requested ? Emitted::last_of_burst : Emitted::packet;
+}
 
-  if (next_ == unacked_) timer_.start(now, timeout());
+/// For a packet that may be lost without a word, and whose response is a packet too.
+void Requester::await_response(const Clock& clock, const SendWqe& wqe, const Volume& sent,
+                               wire::Header& header) {
+  window_->on_sent(clock, sent);
+  in_flight_ += sent;
+  cost_since_ack_request_ += sent.cost();
+  header.ack_requested = header.traits().last() || is_probing_ || window_->is_full() ||
+                         window_->is_paused(clock) ||
+                         cost_since_ack_request_ >= kCostBetweenAckRequests;
+  if (header.ack_requested) cost_since_ack_request_ = 0;
+  if (wqe.traits().is_rd_atomic) ++rd_atomic_outstanding_;
+
+  if (next_ == unacked_ || !needs_timer()) timer_.start(clock.now(), timeout());
+  timer_needed_until_ = std::max(timer_needed_until_, next_ + sent.packets);
   if (next_ < highest_) {
     qp_.count(Counter::retransmissions);
   } else if (timed_since_ == kNever && header.ack_requested) {
     timed_ = next_;
-    timed_since_ = now;
+    timed_since_ = clock.now();
   }
-  if (wqe.traits().is_rd_atomic) ++rd_atomic_outstanding_;
-  next_ += packets;
-  highest_ = std::max(highest_, next_);
-  qp_.attributes.sq_psn = psn_of(highest_).value();
-  if (next_ == end_of(wqe)) ++cursor_;
-
-  if (!header.ack_requested) return Emitted::packet;
-  cost_since_ack_request_ = 0;
-  return Emitted::last_of_burst;
 }
 
 void Requester::fail_at_cursor(CompletionError failure) {
@@ -154,15 +169,38 @@ void Requester::fail_at_cursor(CompletionError failure) {
   complete_finished();
 }
 
-// Answers
+// Responses
+
+std::optional<Requester::Sequence> Requester::find_outstanding(Psn psn) const {
+  const std::int64_t ahead = psn.ahead_of(psn_of(unacked_));
+  if (ahead < 0 || static_cast<Sequence>(ahead) >= highest_ - unacked_) return std::nullopt;
+  return unacked_ + static_cast<Sequence>(ahead);
+}
+
+void Requester::handle_link_ack(const Clock& clock, Psn psn, bool is_executed) {
+  const std::optional<Sequence> sequence = find_outstanding(psn);
+  if (!sequence) return;
+
+  if (is_executed) {
+    credit_limit_.reset();
+    // Unless packets have been timed or sent again, there is no window, timer or retry count to see
+    // to.
+    if (needs_timer() || is_probing_ || is_recovering_ || next_ != highest_)
+      advance(clock, *sequence + 1);
+    unacked_ = *sequence + 1;
+    was_link_acked_ = true;
+    return complete_finished();
+  }
+  if (next_ != unacked_ && !needs_timer()) timer_.start(clock.now(), timeout());
+  timer_needed_until_ = std::max(timer_needed_until_, *sequence + 1);
+}
 
 void Requester::handle_response(Instant now, const wire::Packet& packet) {
   const wire::Header& header = packet.header;
-  const std::int64_t ahead = header.psn.ahead_of(psn_of(unacked_));
-  if (ahead < 0 || static_cast<Sequence>(ahead) >= highest_ - unacked_) {
-    return qp_.count(Counter::stale_responses);
-  }
-  const Sequence sequence = unacked_ + static_cast<Sequence>(ahead);
+  const std::optional<Sequence> found = find_outstanding(header.psn);
+  // A link ACK may overtake the ACK packet before it.
+  if (!found) return qp_.count(Counter::stale_responses, was_link_acked_ ? 0 : 1);
+  const Sequence sequence = *found;
   // The data of a read comes this way, and it is we who choose how fast.
   const bool is_marked_data = packet.size() > 0 && packet.av->has_met_congestion();
   if (is_marked_data) handle_notification(now);
@@ -193,10 +231,10 @@ void Requester::handle_acknowledgement(Instant now, Sequence sequence, Syndrome 
 bool Requester::acknowledge_before(Instant now, Sequence sequence) {
   Sequence reachable = sequence;
   for (std::uint64_t index = qp_.sends.head(); index < started_; ++index) {
-    const SendWqe& wqe = qp_.sends[index];
-    if (wqe.placement.first >= sequence) break;
-    if (wqe.traits().is_rd_atomic) {
-      reachable = std::max(unacked_, wqe.placement.first);
+    const std::uint64_t first = qp_.sends.progress(index).first;
+    if (first >= sequence) break;
+    if (qp_.sends[index].traits().is_rd_atomic) {
+      reachable = std::max(unacked_, first);
       break;
     }
   }
@@ -242,7 +280,7 @@ void Requester::handle_result(Instant now, const wire::Packet& packet) {
   const SendWqe& wqe = oldest();
   if (auto stored = store_result(wqe, packet); !stored) return qp_.fail_send(stored.error());
   const Sequence end = unacked_ + wire::packet_count(packet.size(), qp_.mtu());
-  if (end == end_of_part(wqe, unacked_) && end <= next_) --rd_atomic_outstanding_;
+  if (end == end_of_part(oldest_progress(), unacked_) && end <= next_) --rd_atomic_outstanding_;
   advance(now, end);
 }
 
@@ -250,11 +288,12 @@ WqeResult Requester::store_result(const SendWqe& wqe, const wire::Packet& packet
   const bool is_atomic = packet.header.traits().operation == Operation::atomic_acknowledge;
   const bool wants_atomic = wqe.traits().is_word && !wqe.traits().sends_data;
   const std::uint64_t mtu = qp_.mtu();
-  const std::uint64_t offset = (unacked_ - wqe.placement.first) * mtu;
+  const std::uint64_t offset = (unacked_ - oldest_progress().first) * mtu;
   const std::uint64_t owed =
       wqe.opcode != IBV_WR_RDMA_READ
           ? 0
-          : std::min((end_of_part(wqe, unacked_) - unacked_) * mtu, wqe.length - offset);
+          : std::min((end_of_part(oldest_progress(), unacked_) - unacked_) * mtu,
+                     wqe.length - offset);
   if (!wqe.traits().is_rd_atomic || is_atomic != wants_atomic || packet.size() > owed ||
       !packet.fits(qp_.mtu(), packet.size() == owed)) {
     return tl::unexpected{CompletionError{
@@ -267,15 +306,15 @@ WqeResult Requester::store_result(const SendWqe& wqe, const wire::Packet& packet
   const Bytes result =
       is_atomic ? Bytes{reinterpret_cast<const std::uint8_t*>(&original), sizeof original}
                 : packet.payload;
-  auto stored =
-      qp_.dma.scatter(qp_.sends.buffers(qp_.sends.head()), static_cast<std::uint32_t>(offset),
-                      result, {.domain = qp_.domain, .needs = IBV_ACCESS_LOCAL_WRITE});
+  auto stored = qp_.dma.scatter(SendQueue::buffers(wqe), static_cast<std::uint32_t>(offset), result,
+                                {.domain = qp_.domain, .needs = IBV_ACCESS_LOCAL_WRITE});
   if (stored) return {};
   return tl::unexpected{CompletionError{IBV_WC_LOC_PROT_ERR, std::move(stored.error().reason)}};
 }
 
 /// Everything before `sequence` is done.
-void Requester::advance(Instant now, Sequence sequence) {
+void Requester::advance(const Clock& clock, Sequence sequence) {
+  VERBENA_ASSERT(unacked_ < sequence && sequence <= highest_ && next_ <= highest_);
   // Packets are not remembered one by one, so they give back an equal share each.
   const std::uint64_t packets = sequence - unacked_;
   const Volume delivered = sequence >= next_ || packets >= in_flight_.packets
@@ -283,31 +322,35 @@ void Requester::advance(Instant now, Sequence sequence) {
                                : Volume{in_flight_.bytes * packets / in_flight_.packets, packets};
   in_flight_ -= delivered;
   if (timed_since_ != kNever && sequence > timed_) {
-    const Duration round_trip = now - std::exchange(timed_since_, kNever);
+    const Duration round_trip = clock.now() - std::exchange(timed_since_, kNever);
     timer_.add_round_trip(round_trip);
-    window_->on_round_trip(now, round_trip);
+    window_->on_round_trip(clock.now(), round_trip);
   } else if (is_probing_) {
     timer_.note_late_answer();
   }
-  window_->on_delivered(now, delivered, was_marked_);
+  window_->on_delivered(clock, delivered, was_marked_);
   unacked_ = sequence;
   next_ = std::max(next_, sequence);
   retries_ = rnr_retries_ = 0;
-  is_probing_ = is_recovering_ = false;
+  is_probing_ = is_recovering_ = was_link_acked_ = qp_.blames_fault = false;
   rnr_wait_ends_ = kNever;
   timer_.clear();
-  if (next_ != unacked_) timer_.start(now, timeout());
+  if (next_ != unacked_ && needs_timer()) timer_.start(clock.now(), timeout());
   complete_finished();
 }
 
 void Requester::complete_finished() {
-  while (qp_.sends.head() != started_) {
-    if (failed_ && failed_->index == qp_.sends.head()) return qp_.fail_send(failed_->failure);
-    if (end_of(oldest()) > unacked_) break;
-    if (oldest().traits().takes_receive) ++receives_completed_;
-    qp_.complete_send();
+  QpContext& qp = qp_;
+  if (!qp.can_send()) return;
+  const std::uint64_t end = failed_ ? std::min(failed_->index, started_) : started_;
+  for (std::uint64_t index = qp.sends.head();
+       index < end && end_of(qp.sends.progress(index)) <= unacked_; ++index) {
+    if (qp.sends[index].traits().takes_receive) ++receives_completed_;
+    qp.complete_send();
   }
+  if (failed_ && failed_->index == qp.sends.head()) return qp.fail_send(failed_->failure);
   cursor_ = std::max(cursor_, qp_.sends.head());
+  VERBENA_ASSERT(cursor_ <= started_ && started_ <= qp_.sends.tail());
 }
 
 // Recovery
@@ -328,7 +371,7 @@ void Requester::handle_timeout(Instant now, bool peer_is_behind) {
   is_probing_ = true;
   if (timed_out && retries_++ >= qp_.attributes.retry_cnt) return give_up();
   explain_long_wait();
-  // Asking goes through the daemon, and on a crowded machine would slow us until others asked too.
+  // Asking wakes the peer, and on a crowded machine would slow it until it asked others too.
   const bool may_soon_explain =
       2 * retries_ >= qp_.attributes.retry_cnt || timer_.probes() >= kProbesInASecond - 1;
   if (qp_.peer_query != nullptr && may_soon_explain) qp_.peer_query->request_peer_state(qp_);

@@ -13,21 +13,38 @@ namespace verbena {
 ///
 ///     acknowledged | in flight | sent before a rewind | not yet sent
 ///                  ^unacked_   ^next_                 ^highest_
-class Requester final : public Sender {
+class alignas(64) Requester final : public Sender {
  public:
   explicit Requester(QpContext& qp);
   Requester(const Requester&) = delete;
   Requester& operator=(const Requester&) = delete;
   ~Requester() override;
 
+  bool has_sent_all() const { return cursor_ == qp_.sends.tail(); }
+  /// Whether it awaits nothing but link ACKs, and so may start any request at once.
+  bool is_steady() const {
+    return cursor_ == started_ && next_ == highest_ && !needs_timer() &&
+           rd_atomic_outstanding_ == 0 && !failed_ && !is_probing_ && !credit_limit_ &&
+           next_ - unacked_ < kMaxPacketsInFlight / 2;
+  }
+  /// See straight_path.hpp.
+  template <class Write>
+  bool send_straight(Write write);
+
+  /// From now on it sends through this window, and has nothing in flight in the last one.
+  void use_window(SendWindow& window);
+
   bool has_work() const override;
   bool is_stalled() const override {
     return cursor_ != qp_.sends.tail() || failed_ || qp_.state() == IBV_QPS_SQD;
   }
   Destination destination() const override;
-  Emitted poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) override;
+  Emitted poll_transmit(const Clock& clock, SendWindow& window, wire::OutPacket& out) override;
   bool is_drained() const override { return qp_.sends.head() == started_; }
-  void handle_response(Instant now, const wire::Packet& packet) override;
+  [[gnu::noinline]] void handle_response(Instant now, const wire::Packet& packet) override;
+  /// The link's report on the packets up to `psn`. If the responder has not executed them, it may
+  /// answer with a packet or not at all, so the retry timer starts.
+  void handle_link_ack(const Clock& clock, Psn psn, bool is_executed);
   void handle_notification(Instant now) override;
   void describe(QpSnapshot::Requester& out) const override;
   Instant next_deadline() const override;
@@ -35,6 +52,9 @@ class Requester final : public Sender {
 
  private:
   using Sequence = std::uint64_t;
+
+  /// Well inside half the PSN space, even with the longest part of a read on top.
+  static constexpr std::uint64_t kMaxPacketsInFlight = 1U << 22;
 
   /// A request that failed here. It completes in its turn, and nothing after it starts.
   struct LocalFailure {
@@ -44,19 +64,21 @@ class Requester final : public Sender {
 
   // Sending
   bool may_start(const SendWqe& wqe) const;
-  void start(SendWqe& wqe, const SendWindow& window);
+  void start(const SendWindow& window);
   Segment next_segment(const SendWqe& wqe, const SendWindow& window) const;
-  Emitted note_sent(Instant now, const SendWqe& wqe, Segment segment, wire::Header& header);
-  void fail_at_cursor(CompletionError failure);
+  Emitted note_sent(const Clock& clock, const SendWqe& wqe, Segment segment, wire::OutPacket& out);
+  [[gnu::noinline]] void await_response(const Clock& clock, const SendWqe& wqe, const Volume& sent,
+                                        wire::Header& header);
+  [[gnu::cold, gnu::noinline]] void fail_at_cursor(CompletionError failure);
 
-  // Answers
+  // Responses
   void handle_acknowledgement(Instant now, Sequence sequence, wire::Syndrome syndrome);
   void handle_rnr_nak(Instant now, wire::Syndrome syndrome);
   void handle_nak(Instant now, wire::Nak code);
   void handle_result(Instant now, const wire::Packet& packet);
   WqeResult store_result(const SendWqe& wqe, const wire::Packet& packet);
   bool acknowledge_before(Instant now, Sequence sequence);
-  void advance(Instant now, Sequence sequence);
+  [[gnu::noinline]] void advance(const Clock& clock, Sequence sequence);
   void complete_finished();
 
   // Recovery
@@ -68,7 +90,11 @@ class Requester final : public Sender {
   void release_window();
 
   Psn psn_of(Sequence sequence) const { return first_psn_ + static_cast<std::uint32_t>(sequence); }
-  SendWqe& oldest() const { return qp_.sends[qp_.sends.head()]; }
+  /// Empty unless that PSN has been sent and not acknowledged.
+  std::optional<Sequence> find_outstanding(Psn psn) const;
+  const SendWqe& oldest() const { return qp_.sends[qp_.sends.head()]; }
+  const WqeProgress& oldest_progress() const { return qp_.sends.progress(qp_.sends.head()); }
+  bool needs_timer() const { return unacked_ < timer_needed_until_; }
   Duration timeout() const;
 
   QpContext& qp_;
@@ -78,8 +104,10 @@ class Requester final : public Sender {
   Sequence unacked_ = 0;
   Sequence next_ = 0;
   Sequence highest_ = 0;
-  std::uint64_t cursor_;   ///< The request that holds `next_`.
-  std::uint64_t started_;  ///< Requests before this one have their place in the sequence.
+  Sequence timer_needed_until_ = 0;  ///< The link will report on each packet from here on.
+  bool was_link_acked_ = false;      ///< That is how `unacked_` last moved.
+  std::uint64_t cursor_;             ///< The request that holds `next_`.
+  std::uint64_t started_;            ///< Requests before this one have their place in the sequence.
   std::optional<LocalFailure> failed_;
 
   std::uint32_t rd_atomic_outstanding_ = 0;  ///< Read and atomic requests in flight.
@@ -99,8 +127,8 @@ class Requester final : public Sender {
   bool has_explained_wait_ = false;
   std::uint8_t retries_ = 0;
   std::uint8_t rnr_retries_ = 0;
-  bool is_probing_ = false;       ///< Send one packet, and wait for its answer.
-  bool is_recovering_ = false;    ///< Has gone back; more signs of the same loss are old news.
+  bool is_probing_ = false;       ///< Send one packet, and wait for its response.
+  bool is_recovering_ = false;    ///< Has gone back; more signs of the same loss mean nothing.
   Sequence timed_ = 0;            ///< A packet whose round trip is being measured...
   Instant timed_since_ = kNever;  ///< ...if this is set.
 };

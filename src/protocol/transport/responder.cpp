@@ -61,24 +61,38 @@ void Responder::fit_read_depth() {
 
 // Requests
 
-void Responder::handle_request(const wire::Packet& packet) {
-  if (fatal_) return qp_.count(Counter::dropped_qp_not_ready);
+bool Responder::handle_request(const wire::Packet& packet) {
+  if (fatal_) return qp_.count(Counter::dropped_qp_not_ready), false;
   switch (classify(packet.header.psn, expected_, is_nak_outstanding_)) {
     case Arrival::execute:
       is_nak_outstanding_ = false;
       owed_nak_.reset();
-      if (auto verdict = execute(packet); !verdict) reject(std::move(verdict.error()));
+      if (auto executed = execute(packet); !executed)
+        return reject(std::move(executed.error())), false;
       qp_.attributes.rq_psn = expected_.value();
-      return;
+      if (!can_link_ack(packet)) return false;
+      owes_ack_ = false;
+      return true;
     case Arrival::duplicate:
-      return handle_duplicate(packet);
+      handle_duplicate(packet);
+      return false;
     case Arrival::nak_sequence:
       is_nak_outstanding_ = true;
       owed_nak_ = Syndrome::nak(Nak::sequence);
-      [[fallthrough]];
+      break;
     case Arrival::drop:
-      return qp_.count(Counter::out_of_sequence);
+      break;
   }
+  qp_.count(Counter::out_of_sequence);
+  return false;
+}
+
+/// Only if an ACK packet would reach the QP that has asked, and would tell it no more.
+bool Responder::can_link_ack(const wire::Packet& packet) const {
+  const QpAttributes& attributes = qp_.attributes;
+  return packet.link_ack_to != 0 && packet.link_ack_to == attributes.dest_qp_num &&
+         attributes.path_mig_state == IBV_MIG_MIGRATED &&
+         leads_to_source(*packet.av, attributes.path);
 }
 
 RequestResult<> Responder::execute(const wire::Packet& packet) {

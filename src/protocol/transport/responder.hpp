@@ -11,17 +11,25 @@ namespace verbena {
 ///
 /// What it owes the peer is state, not a queue of packets: so acknowledgements coalesce, and it
 /// can always take another packet, however congested the way back is.
-class Responder final : public Receiver {
+class alignas(64) Responder final : public Receiver {
  public:
   explicit Responder(QpContext& qp);
 
-  void handle_request(const wire::Packet& packet) override;
+  bool handle_request(const wire::Packet& packet) override;
+  /// Whether it is between messages, with nothing to do but wait for the next.
+  bool is_steady() const {
+    return !assembler_.is_mid_message() && !qp_.holds_receive() && owes() == Owes::nothing;
+  }
+  /// See straight_path.hpp.
+  Straight execute_straight(const wire::Packet& packet);
+
   void note_congestion(Instant now) override;
   Owes owes() const override;
   Emitted poll_transmit(const SendWindow& window, wire::OutPacket& out) override;
 
  private:
-  /// A read or an atomic operation, kept so that a duplicate can be answered again.
+  /// A responder resource: a read or an atomic operation, kept so that a duplicate can be answered
+  /// again.
   struct Resource {
     wire::Operation operation = wire::Operation::none;
     Psn first;
@@ -36,12 +44,15 @@ class Responder final : public Receiver {
     bool is_fresh = false;  ///< It has not yet been sent in full.
   };
 
-  void handle_duplicate(const wire::Packet& packet);
+  [[gnu::noinline]] void handle_duplicate(const wire::Packet& packet);
+  template <class Place>
+  Straight receive_straight(const wire::Packet& packet, ibv_wc_opcode opcode, Place place);
+  bool can_link_ack(const wire::Packet& packet) const;
   RequestResult<> execute(const wire::Packet& packet);
-  RequestResult<> execute_rd_atomic(const wire::Packet& packet);
+  [[gnu::noinline]] RequestResult<> execute_rd_atomic(const wire::Packet& packet);
   RequestResult<> prepare_read(const wire::Header& header, Resource& resource);
   RequestResult<> run_atomic(const wire::Packet& packet, Resource& resource);
-  void reject(RequestError error);
+  [[gnu::cold, gnu::noinline]] void reject(RequestError error);
 
   Resource& resource_at(std::uint64_t index) { return resources_[index & (resources_.size() - 1)]; }
   std::uint64_t oldest_resource() const {

@@ -6,12 +6,15 @@
 
 namespace verbena {
 
-/// The answer to "have you a packet to send?"
+/// What a call to poll_transmit() has made.
 enum class Emitted : std::uint8_t {
   nothing,
   packet,
   last_of_burst,  ///< A packet, after which it is fine to make this queue pair wait.
 };
+
+/// What the straight path has done with a packet.
+enum class Straight : std::uint8_t { refused, served, took_receive, took_last_receive };
 
 /// Where a packet is going.
 struct Destination {
@@ -30,7 +33,7 @@ class Sender {
   virtual bool is_stalled() const { return false; }
   /// Where the next packet goes. Ask only while has_work().
   virtual Destination destination() const = 0;
-  virtual Emitted poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) = 0;
+  virtual Emitted poll_transmit(const Clock& clock, SendWindow& window, wire::OutPacket& out) = 0;
   /// Whether every request that it has started is complete.
   virtual bool is_drained() const = 0;
 
@@ -51,7 +54,8 @@ class Receiver {
 
   virtual ~Receiver() = default;
 
-  virtual void handle_request(const wire::Packet& packet) = 0;
+  /// Returns whether it leaves the acknowledgement to the link.
+  virtual bool handle_request(const wire::Packet& packet) = 0;
   /// A router has marked a packet from the peer.
   virtual void note_congestion(Instant /*now*/) {}
   virtual Owes owes() const { return Owes::nothing; }
@@ -82,6 +86,7 @@ inline void begin_packet(const QpContext& qp, std::uint8_t opcode, Psn psn, wire
                 .psn = psn};
   out.av = &qp.attributes.path;
   out.mtu = qp.mtu();
+  out.link_ack_to = 0;
   out.payload.clear();
 }
 

@@ -31,7 +31,7 @@ constexpr Trailer trailer_of(ibv_wr_opcode opcode) {
   return opcode == IBV_WR_SEND_WITH_INV ? Trailer::invalidate : Trailer::none;
 }
 
-[[gnu::cold]] WqeResult failed(ibv_wc_status status, std::string reason) {
+[[gnu::cold, gnu::noinline]] WqeResult failed(ibv_wc_status status, std::string reason) {
   return tl::unexpected{CompletionError{status, std::move(reason)}};
 }
 
@@ -43,9 +43,11 @@ WqeResult or_fail(Result<> result, ibv_wc_status status) {
 
 }  // namespace
 
-WqeResult start_request(QpContext& qp, const SendWqe& wqe) {
-  if (wqe.forced_status != IBV_WC_SUCCESS) [[unlikely]]
-    return failed(wqe.forced_status, qp.fault_reason());
+WqeResult start_request(QpContext& qp, std::uint64_t index) {
+  const SendWqe& wqe = qp.sends[index];
+  if (const ibv_wc_status forced = qp.sends.progress(index).forced_status; forced != IBV_WC_SUCCESS)
+      [[unlikely]]
+    return failed(forced, qp.fault_reason());
   const Accessor self{qp.domain, qp.number};
   if (wqe.opcode == IBV_WR_BIND_MW) {
     return or_fail(qp.dma.keys.bind(wqe.binding, self), IBV_WC_MW_BIND_ERR);
@@ -72,9 +74,8 @@ WqeResult start_request(QpContext& qp, const SendWqe& wqe) {
   return {};
 }
 
-WqeResult make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
+WqeResult make_request(QpContext& qp, const SendWqe& wqe, Segment segment, Psn psn,
                        wire::OutPacket& out) {
-  const SendWqe& wqe = qp.sends[index];
   const RequestTraits& traits = wqe.traits();
   const bool first = traits.is_rd_atomic || segment.offset == 0;
   const bool last = traits.is_rd_atomic || segment.offset + segment.size == wqe.length;
@@ -97,16 +98,16 @@ WqeResult make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn 
     header.compare = swaps ? wqe.remote.compare_add : 0;
   }
 
-  return traits.sends_data ? gather_segment(qp, index, segment, out.payload) : WqeResult{};
+  return traits.sends_data ? gather_segment(qp, wqe, segment, out.payload) : WqeResult{};
 }
 
-WqeResult gather_segment(QpContext& qp, std::uint64_t index, Segment segment, GatherList& out) {
-  if (qp.sends[index].has(IBV_SEND_INLINE)) {
-    out.append(qp.sends.inline_data(index).subspan(segment.offset, segment.size));
+WqeResult gather_segment(QpContext& qp, const SendWqe& wqe, Segment segment, GatherList& out) {
+  if (wqe.sge_count == 0) {
+    out.append(SendQueue::inline_data(wqe).subspan(segment.offset, segment.size));
     return {};
   }
   return or_fail(
-      qp.dma.gather(qp.sends.buffers(index), segment.offset, segment.size, {qp.domain}, out),
+      qp.dma.gather(SendQueue::buffers(wqe), segment.offset, segment.size, {qp.domain}, out),
       IBV_WC_LOC_PROT_ERR);
 }
 

@@ -8,7 +8,7 @@ namespace verbena {
 using WqeResult = tl::expected<void, CompletionError>;
 
 /// Checks a request that is about to start, and runs it if it is one that sends nothing.
-WqeResult start_request(QpContext& qp, const SendWqe& wqe);
+WqeResult start_request(QpContext& qp, std::uint64_t index);
 
 /// A stretch of a message.
 struct Segment {
@@ -16,11 +16,11 @@ struct Segment {
   std::uint32_t size;
 };
 
-/// Makes the packet that carries a segment of the request at `index` or, for a read, asks for it.
-WqeResult make_request(QpContext& qp, std::uint64_t index, Segment segment, Psn psn,
+/// Makes the packet that carries a segment of a request or, for a read, asks for it.
+WqeResult make_request(QpContext& qp, const SendWqe& wqe, Segment segment, Psn psn,
                        wire::OutPacket& out);
 
-/// Finds the bytes of a segment of the request at `index`.
-WqeResult gather_segment(QpContext& qp, std::uint64_t index, Segment segment, GatherList& out);
+/// Finds the bytes of a segment of a request.
+WqeResult gather_segment(QpContext& qp, const SendWqe& wqe, Segment segment, GatherList& out);
 
 }  // namespace verbena

@@ -23,15 +23,15 @@ std::uint64_t SendWindow::half_window(std::uint32_t mtu) const {
   return static_cast<std::uint64_t>(std::min(allowed, static_cast<double>(packets)));
 }
 
-void SendWindow::on_sent(Instant now, const Volume& load) {
-  in_flight_ += load;
-  if (control_) pacer_.charge(now, load.bytes, control_->allowance().bytes_per_second);
+void SendWindow::on_sent(const Clock& clock, const Volume& volume) {
+  in_flight_ += volume;
+  if (control_) pacer_.charge(clock.now(), volume.bytes, control_->allowance().bytes_per_second);
 }
 
-void SendWindow::on_delivered(Instant now, const Volume& load, bool was_marked) {
+void SendWindow::on_delivered(const Clock& clock, const Volume& volume, bool was_marked) {
   if (control_)
-    control_->on_delivered(conditions(now), static_cast<double>(load.bytes), was_marked);
-  in_flight_ -= load;
+    control_->on_delivered(conditions(clock.now()), static_cast<double>(volume.bytes), was_marked);
+  in_flight_ -= volume;
 }
 
 void SendWindow::on_round_trip(Instant now, Duration sample) {

@@ -21,19 +21,21 @@ struct Volume {
   }
 };
 
-/// The way to one peer process, as the transport sees it. It limits what all queue pairs together
-/// send there: to what the peer's socket can hold, and to what congestion control allows.
+/// Limits what all queue pairs of a worker together send to one peer process:
+/// to what the peer's socket can hold, and to what congestion control allows.
 class SendWindow {
  public:
   struct Traits {
-    std::uint32_t max_gso_bytes =
-        0;  ///< The longest GSO packet of packets it takes; 0 if it takes none.
+    std::uint32_t max_gso_bytes = 0;  ///< Zero if the link takes no GSO packets.
     Duration min_timeout{};
-    std::uint64_t window = UINT64_MAX;  ///< As a Load's cost.
+    std::uint64_t window = UINT64_MAX;  ///< As a Volume's cost.
   };
 
   SendWindow(const Traits& traits, Congestion algorithm)
       : traits_{traits}, control_{CongestionControl::create(algorithm)} {}
+
+  /// Whether the link offers a link ACK for the next packet.
+  bool offers_link_ack = false;
 
   void set_max_gso_bytes(std::uint32_t bytes) { traits_.max_gso_bytes = bytes; }
   std::uint32_t max_payload(std::uint32_t mtu) const {
@@ -51,11 +53,12 @@ class SendWindow {
   }
   /// More must also wait until then.
   Instant paused_until() const { return pacer_.paused_until(); }
+  bool is_paused(const Clock& clock) const { return control_ && paused_until() > clock.now(); }
 
-  void on_sent(Instant now, const Volume& load);
-  void on_delivered(Instant now, const Volume& load, bool was_marked);
+  void on_sent(const Clock& clock, const Volume& volume);
+  void on_delivered(const Clock& clock, const Volume& volume, bool was_marked);
   /// The packets may or may not have arrived, and will be sent again.
-  void on_abandoned(const Volume& load) { in_flight_ -= load; }
+  void on_abandoned(const Volume& volume) { in_flight_ -= volume; }
   void on_round_trip(Instant now, Duration sample);
   void on_notification(Instant now);
   void on_loss(Instant now);

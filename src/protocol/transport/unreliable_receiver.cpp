@@ -11,7 +11,7 @@ constexpr std::uint8_t kRoceOverIpv4 = 2;
 
 }  // namespace
 
-void UcReceiver::handle_request(const wire::Packet& packet) {
+void UcReceiver::receive(const wire::Packet& packet) {
   const bool is_expected = packet.header.psn == Psn{qp_.attributes.rq_psn};
   const bool first = packet.header.traits().first();
   qp_.attributes.rq_psn =
@@ -20,10 +20,10 @@ void UcReceiver::handle_request(const wire::Packet& packet) {
   if (!is_expected || first) assembler_.abandon_message();
   if (!first && !assembler_.is_mid_message()) return;  // The rest of a message that was dropped.
 
-  const RequestResult<> verdict = assembler_.place(packet);
-  if (verdict) return;
+  const RequestResult<> placed = assembler_.place(packet);
+  if (placed) return;
   assembler_.abandon_message();
-  const RequestError& error = verdict.error();
+  const RequestError& error = placed.error();
   if (error.receive_status != IBV_WC_SUCCESS) {
     qp_.fail_receive({error.receive_status, error.reason});
   } else if (error.kind == RequestError::Kind::no_receive) {
@@ -34,7 +34,7 @@ void UcReceiver::handle_request(const wire::Packet& packet) {
   }
 }
 
-void DatagramReceiver::handle_request(const wire::Packet& packet) {
+void UdReceiver::receive(const wire::Packet& packet) {
   const wire::Header& header = packet.header;
   if (packet.size() > qp_.mtu()) return qp_.count(Counter::dropped_bad_request);
   if (header.qkey != qp_.attributes.qkey) {
@@ -57,7 +57,8 @@ void DatagramReceiver::handle_request(const wire::Packet& packet) {
   if (auto stored = store(*receive, packet); !stored) {
     return qp_.fail_receive({IBV_WC_LOC_PROT_ERR, std::move(stored.error().reason)});
   }
-  ibv_wc wc = receive_completion(qp_, packet, size);
+  ibv_wc wc{};
+  describe_receive(qp_, packet, size, wc);
   if (packet.av->is_global()) wc.wc_flags |= IBV_WC_GRH;
   if (qp_.port.kind == LinkKind::roce) {
     wc.sl = packet.av->destination.is_ipv4() ? kRoceOverIpv4 : kRoceOverIpv6;
@@ -65,7 +66,7 @@ void DatagramReceiver::handle_request(const wire::Packet& packet) {
   qp_.complete_receive(wc, header.solicited);
 }
 
-Result<> DatagramReceiver::store(const Receive& receive, const wire::Packet& packet) {
+Result<> UdReceiver::store(const Receive& receive, const wire::Packet& packet) {
   const Accessor self{.domain = qp_.receive_target(0).queue->domain(),
                       .needs = IBV_ACCESS_LOCAL_WRITE};
   if (packet.av->is_global()) {

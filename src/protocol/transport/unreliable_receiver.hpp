@@ -8,20 +8,22 @@ namespace verbena {
 class UcReceiver final : public Receiver {
  public:
   explicit UcReceiver(QpContext& qp) : qp_{qp}, assembler_{qp} {}
-  void handle_request(const wire::Packet& packet) override;
+  bool handle_request(const wire::Packet& packet) override { return receive(packet), false; }
 
  private:
+  [[gnu::noinline]] void receive(const wire::Packet& packet);
   QpContext& qp_;
   Assembler assembler_;
 };
 
 /// The receiving half of a UD queue pair.
-class DatagramReceiver final : public Receiver {
+class UdReceiver final : public Receiver {
  public:
-  explicit DatagramReceiver(QpContext& qp) : qp_{qp} {}
-  void handle_request(const wire::Packet& packet) override;
+  explicit UdReceiver(QpContext& qp) : qp_{qp} {}
+  bool handle_request(const wire::Packet& packet) override { return receive(packet), false; }
 
  private:
+  [[gnu::noinline]] void receive(const wire::Packet& packet);
   Result<> store(const Receive& receive, const wire::Packet& packet);
 
   QpContext& qp_;

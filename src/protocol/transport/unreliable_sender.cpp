@@ -20,19 +20,20 @@ Destination UnreliableSender::destination() const {
   return {&datagram.av, datagram.qpn};
 }
 
-Emitted UnreliableSender::poll_transmit(Instant /*now*/, SendWindow& window, wire::OutPacket& out) {
+Emitted UnreliableSender::poll_transmit(const Clock& /*clock*/, SendWindow& window,
+                                        wire::OutPacket& out) {
   while (has_work()) {
     const SendWqe& wqe = qp_.sends[qp_.sends.head()];
     const Psn psn{qp_.attributes.sq_psn};
     const auto size = static_cast<std::uint32_t>(
         std::min<std::uint64_t>(wqe.length - sent_, window.max_payload(qp_.mtu())));
 
-    WqeResult attempt = sent_ == 0 ? start_request(qp_, wqe) : WqeResult{};
+    WqeResult attempt = sent_ == 0 ? start_request(qp_, qp_.sends.head()) : WqeResult{};
     if (attempt && wqe.traits().is_local) {
       qp_.complete_send();
       continue;
     }
-    if (attempt) attempt = make_request(qp_, qp_.sends.head(), {sent_, size}, psn, out);
+    if (attempt) attempt = make_request(qp_, wqe, {sent_, size}, psn, out);
     if (!attempt) {
       sent_ = 0;
       qp_.fail_send(attempt.error());

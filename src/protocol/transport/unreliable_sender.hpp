@@ -11,7 +11,7 @@ class UnreliableSender final : public Sender {
 
   bool has_work() const override;
   Destination destination() const override;
-  Emitted poll_transmit(Instant now, SendWindow& window, wire::OutPacket& out) override;
+  Emitted poll_transmit(const Clock& clock, SendWindow& window, wire::OutPacket& out) override;
   bool is_drained() const override { return sent_ == 0; }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace verbena {
 
@@ -10,111 +11,93 @@ Buffer<Completion> CompletionQueue::make_ring(std::uint32_t entries,
   return Buffer<Completion>{std::bit_ceil(entries + 1), storage};
 }
 
-CompletionQueue::CompletionQueue(std::uint32_t entries, const Options& options, EventTarget& target,
-                                 Notifier& notifier)
+CompletionQueue::CompletionQueue(std::uint32_t entries, const Options& options, EventTarget& target)
     : options_{options},
-      target_{target},
-      notifier_{notifier},
-      ring_{make_ring(entries, options.storage)} {}
+      ring_{make_ring(entries, options.storage)},
+      capacity_{static_cast<std::uint32_t>(ring_.size() - 1)},
+      // A producer that overruns the ring consumes its oldest entry.
+      consumer_lock_{!options.single_threaded || options.ignore_overrun},
+      target_{target} {}
 
-bool CompletionQueue::push(const Completion& completion, bool solicited) {
-  const bool is_full = staged_tail_ - head_.load(std::memory_order_acquire) == capacity();
-  if (has_overrun_ || (is_full && !make_room())) [[unlikely]]
-    return false;
-
-  at(staged_tail_++) = completion;
-  notifier_.unpublished_.push_back(unpublished_);
-  const bool is_urgent = solicited || completion.wc.status != IBV_WC_SUCCESS;
-  if (armed_ == Armed::for_any || (armed_ == Armed::for_solicited && is_urgent)) ++awaited_;
-  return true;
+void CompletionQueue::add_producer(Notifier& notifier) {
+  producers_.push_back(&notifier);
+  if (producers_.size() > 1) producer_lock_.set_needed();
+  if (armed_ != Armed::no) ++notifier.armed_queues_;
 }
 
-void CompletionQueue::break_down() {
-  if (!std::exchange(has_overrun_, true)) notifier_.raise(target_, IBV_EVENT_CQ_ERR);
+void CompletionQueue::remove_producers() {
+  set_armed(Armed::no);
+  for (Notifier* notifier : std::exchange(producers_, {})) {
+    std::erase(notifier->unpublished_, this);
+    std::erase(notifier->moderated_, this);
+  }
 }
 
-bool CompletionQueue::make_room() {
+// Entries
+
+void CompletionQueue::fail(Notifier& notifier) {
+  const std::scoped_lock lock{producer_lock_};
+  raise_error(notifier);
+}
+
+void CompletionQueue::raise_error(Notifier& notifier) {
+  if (!std::exchange(has_failed_, true)) notifier.raise(target_, IBV_EVENT_CQ_ERR);
+}
+
+bool CompletionQueue::make_room(Notifier& notifier) {
+  if (has_failed_) return false;
   if (!options_.ignore_overrun) {
-    break_down();
+    raise_error(notifier);
     target_.on_overrun();
-    notifier_.explain(
+    notifier.explain(
         "CQ {} overran its {} entries (IBV_EVENT_CQ_ERR); poll it more often, or make "
         "it as large as the queues that feed it",
         number(), capacity());
     return false;
   }
-  const std::scoped_lock lock{pollers_};
-  const std::uint32_t head = head_;
-  if (staged_tail_ - head < capacity()) return true;
-  at(head).queue->give_back(at(head).slots);
-  if (tail_ == head) tail_ = head + 1;
-  head_ = head + 1;
+  const std::scoped_lock lock{consumer_lock_};
+  const std::uint32_t oldest = consumer_index_;
+  if (written_ - oldest < capacity()) return true;
+  at(oldest).queue->free_discarded(at(oldest).slots);
+  if (producer_index_ == oldest) producer_index_ = oldest + 1;
+  consumer_index_ = oldest + 1;
   return true;
 }
 
-void CompletionQueue::publish(Instant now) {
-  for (std::uint32_t i = tail_.load(std::memory_order_relaxed); i != staged_tail_; ++i) {
+void CompletionQueue::stamp(Instant now) {
+  for (std::uint32_t i = producer_index_.load(std::memory_order_relaxed); i != written_; ++i)
     at(i).time = now;
-  }
-  tail_.store(staged_tail_, std::memory_order_release);
-  if (awaited_ == 0) return;
-
-  if (event_due_ == kNever) notifier_.moderated_.push_back(this);
-  const bool has_enough = moderation_count_ != 0 && awaited_ >= moderation_count_;
-  event_due_ = std::min(event_due_, has_enough ? now : now + moderation_period_);
-}
-
-bool CompletionQueue::notify_if_due(Instant now) {
-  if (now < event_due_) return false;
-  set_armed(Armed::no);
-  awaited_ = 0;
-  event_due_ = kNever;
-  target_.on_completion_event();
-  return true;
-}
-
-void CompletionQueue::set_armed(Armed armed) {
-  if (armed_ != Armed::no) --notifier_.armed_queues_;
-  if (armed != Armed::no) ++notifier_.armed_queues_;
-  armed_ = armed;
-}
-
-void CompletionQueue::arm(bool solicited_only) {
-  set_armed(std::max(armed_, solicited_only ? Armed::for_solicited : Armed::for_any));
-}
-
-void CompletionQueue::moderate(std::uint16_t count, Duration period) {
-  moderation_count_ = count;
-  moderation_period_ = period;
 }
 
 Result<> CompletionQueue::resize(std::uint32_t entries, Buffer<Completion>& ring) {
-  const std::scoped_lock lock{pollers_};
-  const std::uint32_t held = staged_tail_ - head_;
+  const std::scoped_lock lock{consumer_lock_};
+  const std::uint32_t held = written_ - consumer_index_;
   if (held > entries) {
     return refuse(EINVAL, "CQ {} holds {}, more than its new size; poll it first", number(),
                   counted(held, "completion"));
   }
-  for (std::uint32_t i = head_; i != staged_tail_; ++i) ring[i & (ring.size() - 1)] = at(i);
+  for (std::uint32_t i = consumer_index_; i != written_; ++i) ring[i & (ring.size() - 1)] = at(i);
   std::swap(ring_, ring);
+  capacity_ = static_cast<std::uint32_t>(ring_.size() - 1);
   return {};
 }
 
 template <class Match>
 void CompletionQueue::purge_if(Match match) {
-  const std::scoped_lock lock{pollers_};
-  std::uint32_t kept = head_;
-  std::uint32_t published = head_;
-  for (std::uint32_t i = head_; i != staged_tail_; ++i) {
+  const std::scoped_lock no_producers{producer_lock_};
+  const std::scoped_lock no_consumers{consumer_lock_};
+  std::uint32_t kept = consumer_index_;
+  std::uint32_t published = kept;
+  for (std::uint32_t i = kept; i != written_; ++i) {
     if (match(at(i))) {
-      at(i).queue->give_back(at(i).slots);
+      at(i).queue->free_discarded(at(i).slots);
     } else {
       at(kept++) = at(i);
     }
-    if (i + 1 == tail_) published = kept;
+    if (i + 1 == producer_index_) published = kept;
   }
-  staged_tail_ = kept;
-  tail_ = published;
+  written_ = kept;
+  producer_index_ = published;
 }
 
 void CompletionQueue::purge(Qpn qpn) {
@@ -125,10 +108,50 @@ void CompletionQueue::purge(const SlotCounter& queue) {
   purge_if([&queue](const Completion& completion) { return completion.queue == &queue; });
 }
 
-void CompletionQueue::retire() {
+// Completion events
+
+void CompletionQueue::arm(bool solicited_only) {
+  set_armed(std::max(armed_, solicited_only ? Armed::for_solicited : Armed::for_any));
+}
+
+void CompletionQueue::moderate(std::uint16_t count, Duration period) {
+  moderation_count_ = count;
+  moderation_period_ = period;
+}
+
+void CompletionQueue::set_armed(Armed armed) {
+  if ((std::exchange(armed_, armed) == Armed::no) == (armed == Armed::no)) return;
+  for (Notifier* notifier : producers_)
+    armed == Armed::no ? --notifier->armed_queues_ : ++notifier->armed_queues_;
+}
+
+void CompletionQueue::request_event(const Clock& clock, Notifier& notifier) {
+  const bool has_enough = moderation_count_ != 0 && awaited_ >= moderation_count_;
+  if (has_enough || moderation_period_ == Duration::zero()) return send_event();
+  if (event_due_ != kNever) return;
+  event_due_ = clock.now() + moderation_period_;
+  notifier.moderated_.push_back(this);
+}
+
+bool CompletionQueue::end_moderation(const Clock& clock) {
+  const std::scoped_lock lock{producer_lock_};
+  if (clock.now() >= event_due_) {
+    show_written(clock);  // Another worker's entries may have counted towards the event.
+    send_event();
+  }
+  return event_due_ == kNever;
+}
+
+Instant CompletionQueue::event_due() {
+  const std::scoped_lock lock{producer_lock_};
+  return event_due_;
+}
+
+void CompletionQueue::send_event() {
   set_armed(Armed::no);
-  unpublished_.unlink();
-  std::erase(notifier_.moderated_, this);
+  awaited_ = 0;
+  event_due_ = kNever;
+  target_.on_completion_event();
 }
 
 }  // namespace verbena

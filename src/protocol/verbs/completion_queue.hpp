@@ -3,9 +3,10 @@
 #include <infiniband/verbs.h>
 
 #include <atomic>
-#include <mutex>
 
 #include "base/buffer.hpp"
+#include "base/invariant.hpp"
+#include "base/mutex.hpp"
 #include "base/qpn.hpp"
 #include "base/result.hpp"
 #include "protocol/verbs/notifier.hpp"
@@ -13,109 +14,158 @@
 
 namespace verbena {
 
+/// A CQE.
 struct Completion {
   ibv_wc wc;
   SlotCounter* queue;   ///< Polling this completion frees...
   std::uint32_t slots;  ///< ...this many slots of that work queue.
-  Instant time;
+  Instant time;         ///< Only in a CQ that has timestamps.
 };
 
-/// A ring with one producer, the holder of the engine's lock, and any number of pollers. Pollers
-/// share a lock of their own, which an empty or a single-threaded queue does not take.
-class CompletionQueue {
+/// A ring of CQEs. Workers produce them and pollers consume them, and neither waits for the other.
+///
+/// Most CQs have one producer, whose lock guards that side. One that several workers complete into
+/// adds a lock of its own. There a CQE may be published with another worker's, a moment early.
+class alignas(kCacheLinePair) CompletionQueue {
  public:
   struct Options {
     std::uint32_t number = 0;  ///< For explanations.
     bool single_threaded = false;
     bool ignore_overrun = false;  ///< When full, lose the oldest entry.
+    bool has_timestamps = false;
     std::pmr::memory_resource* storage = nullptr;
   };
 
   /// Room for at least `entries`. As on a card, a ring has 2^n slots and one stays free.
   static Buffer<Completion> make_ring(std::uint32_t entries, std::pmr::memory_resource* storage);
 
-  CompletionQueue(std::uint32_t entries, const Options& options, EventTarget& target,
-                  Notifier& notifier);
+  CompletionQueue(std::uint32_t entries, const Options& options, EventTarget& target);
+
+  const Options& options() const { return options_; }
+  std::uint32_t number() const { return options_.number; }
+  std::uint32_t capacity() const { return capacity_; }
 
   // From any thread.
 
   bool is_empty() const {
-    return head_.load(std::memory_order_relaxed) == tail_.load(std::memory_order_acquire);
+    return consumer_index_.load(std::memory_order_relaxed) ==
+           producer_index_.load(std::memory_order_acquire);
   }
   /// Hands up to `most` completions to `take`, oldest first, and returns how many.
   template <class Take>
   std::uint32_t poll(std::uint32_t most, Take take);
 
-  // Under the engine's lock.
+  // With the lock of the producer that owns `notifier`.
 
-  std::uint32_t number() const { return options_.number; }
-  std::uint32_t capacity() const { return static_cast<std::uint32_t>(ring_.size() - 1); }
-  std::pmr::memory_resource* storage() const { return options_.storage; }
-
-  /// Adds an entry, which pollers see at the next Notifier::publish(). False on overrun.
-  [[nodiscard]] bool push(const Completion& completion, bool solicited);
-  void arm(bool solicited_only);
+  /// Adds an entry, which pollers see at the next Notifier::publish(). `fill(entry)` writes it in
+  /// place. False on overrun.
+  template <class Fill>
+  [[nodiscard]] bool push(bool solicited, Notifier& notifier, Fill fill);
   /// Raises IBV_EVENT_CQ_ERR, and takes no more entries, as after an overrun.
-  void break_down();
+  void fail(Notifier& notifier);
+  /// Removes the entries of a queue pair, or of a work queue, and frees their slots.
+  void purge(Qpn qpn);
+  void purge(const SlotCounter& queue);
+
+  // With the locks of all its producers.
+
+  void add_producer(Notifier& notifier);
+  /// Before it is destroyed.
+  void remove_producers();
+  void arm(bool solicited_only);
   /// Holds an event back until `count` completions have come or `period` has passed.
   void moderate(std::uint16_t count, Duration period);
   /// Moves into a ring that was made for `entries`, which gets the old storage in exchange.
   Result<> resize(std::uint32_t entries, Buffer<Completion>& ring);
-  /// Removes the entries of a queue pair, or of a work queue, and frees their slots.
-  void purge(Qpn qpn);
-  void purge(const SlotCounter& queue);
-  /// Ends its dealings with Notifier, before it is destroyed.
-  void retire();
-  /// In a forked child, where the thread that held the pollers' lock no longer exists.
-  void forget_pollers() { std::construct_at(&pollers_); }
+
+  /// In a forked child, where the thread that was polling no longer exists.
+  void reset_after_fork() { consumer_lock_.reset_after_fork(); }
 
  private:
   friend class Notifier;
   enum class Armed : std::uint8_t { no, for_solicited, for_any };
 
-  Completion& at(std::uint32_t index) const { return ring_[index & capacity()]; }
-  bool make_room();
+  Completion& at(std::uint32_t index) const { return ring_[index & capacity_]; }
+  [[gnu::cold, gnu::noinline]] bool make_room(Notifier& notifier);
+  void raise_error(Notifier& notifier);
   template <class Match>
   void purge_if(Match match);
-  void publish(Instant now);
-  bool notify_if_due(Instant now);
-  Instant event_due() const { return event_due_; }
+
+  void publish(const Clock& clock, Notifier& notifier);
+  void show_written(const Clock& clock) {
+    if (options_.has_timestamps) stamp(clock.now());
+    producer_index_.store(written_, std::memory_order_release);
+  }
+  [[gnu::noinline]] void stamp(Instant now);
+  [[gnu::noinline]] void request_event(const Clock& clock, Notifier& notifier);
+  /// Returns whether the event is no longer held back.
+  bool end_moderation(const Clock& clock);
+  Instant event_due();
+  [[gnu::noinline]] void send_event();
   void set_armed(Armed armed);
 
   Options options_;
-  EventTarget& target_;
-  Notifier& notifier_;
   Buffer<Completion> ring_;
+  std::uint32_t capacity_;
 
-  std::mutex pollers_;
-  std::atomic<std::uint32_t> head_ = 0;
-  std::atomic<std::uint32_t> tail_ = 0;  ///< The end of what is published.
-  std::uint32_t staged_tail_ = 0;
-  bool has_overrun_ = false;
-  ListHook<CompletionQueue> unpublished_{this};
+  OptionalMutex consumer_lock_;
+  std::atomic<std::uint32_t> consumer_index_ = 0;
+  std::atomic<std::uint32_t> producer_index_ = 0;  ///< The end of what is published.
 
+  OptionalMutex producer_lock_{false};
+  std::uint32_t written_ = 0;
+  const Notifier* will_publish_ = nullptr;  ///< It has this CQ on its list.
+  bool has_failed_ = false;
   Armed armed_ = Armed::no;
   std::uint32_t awaited_ = 0;  ///< Completions since arming that call for the event.
   std::uint16_t moderation_count_ = 0;
   Duration moderation_period_{};
   Instant event_due_ = kNever;
+  EventTarget& target_;
+  std::vector<Notifier*> producers_;
 };
 
 template <class Take>
 std::uint32_t CompletionQueue::poll(std::uint32_t most, Take take) {
   if (is_empty()) return 0;
-  std::unique_lock lock{pollers_, std::defer_lock};
-  if (!options_.single_threaded || options_.ignore_overrun) lock.lock();
-
-  const std::uint32_t head = head_.load(std::memory_order_relaxed);
-  const std::uint32_t count = std::min(most, tail_.load(std::memory_order_acquire) - head);
-  for (std::uint32_t i = 0; i < count; ++i) {
-    const Completion& completion = at(head + i);
+  const std::scoped_lock lock{consumer_lock_};
+  const std::uint32_t first = consumer_index_.load(std::memory_order_relaxed);
+  const std::uint32_t count =
+      std::min(most, producer_index_.load(std::memory_order_acquire) - first);
+  const Completion* const ring = &ring_[0];
+  for (std::uint32_t i = first, mask = capacity_; i != first + count; ++i) {
+    const Completion& completion = ring[i & mask];
     take(completion);
-    completion.queue->give_back(completion.slots);
+    completion.queue->free_polled(completion.slots);
   }
-  head_.store(head + count, std::memory_order_release);
+  consumer_index_.store(first + count, std::memory_order_release);
   return count;
+}
+
+template <class Fill>
+bool CompletionQueue::push(bool solicited, Notifier& notifier, Fill fill) {
+  const std::scoped_lock lock{producer_lock_};
+  const std::uint32_t held = written_ - consumer_index_.load(std::memory_order_acquire);
+  VERBENA_ASSERT(held <= capacity_);
+  if ((has_failed_ || held == capacity_) && !make_room(notifier)) [[unlikely]]
+    return false;
+  Completion& entry = at(written_++);
+  fill(entry);
+  if (will_publish_ != &notifier) {
+    will_publish_ = &notifier;
+    notifier.will_publish(*this);
+  }
+  if (armed_ != Armed::no &&
+      (armed_ == Armed::for_any || solicited || entry.wc.status != IBV_WC_SUCCESS))
+    ++awaited_;
+  return true;
+}
+
+inline void CompletionQueue::publish(const Clock& clock, Notifier& notifier) {
+  const std::scoped_lock lock{producer_lock_};
+  will_publish_ = nullptr;
+  show_written(clock);
+  if (awaited_ > 0) request_event(clock, notifier);
 }
 
 }  // namespace verbena

@@ -6,20 +6,6 @@
 namespace verbena {
 namespace {
 
-/// memcpy may store in any order, and a byte twice. The tail is stored once, after the rest.
-void store_tail_last(Bytes from, std::uint8_t* to) {
-  constexpr std::size_t kWord = sizeof(std::uint64_t);
-  if (from.size() < kWord) {
-    for (const std::uint8_t byte : from)
-      std::atomic_ref{*to++}.store(byte, std::memory_order_release);
-    return;
-  }
-  const std::size_t body = from.size() - kWord;
-  if (body > 0) std::memcpy(to, from.data(), body);
-  std::atomic_thread_fence(std::memory_order_release);
-  std::memcpy(to + body, &from[body], kWord);
-}
-
 bool needs_checked_access(Extent extent) {
   return extent.backing == Backing::on_demand || extent.backing == Backing::checked;
 }
@@ -61,8 +47,8 @@ Result<> Dma::for_each_extent(Sges message, std::uint32_t offset, std::uint32_t 
   return {};
 }
 
-Result<> Dma::gather(Sges message, std::uint32_t offset, std::uint32_t size,
-                     const Accessor& accessor, GatherList& out) {
+Result<> Dma::gather_pieces(Sges message, std::uint32_t offset, std::uint32_t size,
+                            const Accessor& accessor, GatherList& out) {
   return for_each_extent(message, offset, size, accessor,
                          [&](Extent extent, std::uint32_t done, std::uint32_t here) {
                            if (extent.backing == Backing::mapped) [[likely]] {
@@ -90,7 +76,8 @@ bool Dma::gather_again(const ibv_sge& source, std::uint32_t offset, std::uint32_
   return checked_.read_again(extent->data + offset, copy);
 }
 
-Result<> Dma::scatter(Sges message, std::uint32_t offset, Bytes bytes, const Accessor& accessor) {
+Result<> Dma::scatter_pieces(Sges message, std::uint32_t offset, Bytes bytes,
+                             const Accessor& accessor) {
   return for_each_extent(message, offset, static_cast<std::uint32_t>(bytes.size()), accessor,
                          [&](Extent extent, std::uint32_t done, std::uint32_t here) {
                            const Bytes piece = bytes.subspan(done, here);

@@ -3,77 +3,101 @@
 #include "protocol/verbs/names.hpp"
 
 namespace verbena {
-namespace {
-
-/// An index rests until this many others are free, and its tag changes each time. So a key comes
-/// back to life only after about a million registrations.
-constexpr std::size_t kRestingIndexes = 4096;
-
-}  // namespace
 
 KeyTable::KeyTable(std::uint32_t seed) : first_index_{1 + seed % (1U << 22)} {}
 
 KeyTable::Entry& KeyTable::allocate(Kind kind) {
-  if (free_.size() < kRestingIndexes) {
-    const auto index = first_index_ + static_cast<std::uint32_t>(entries_.size());
-    return entries_.emplace_back(Entry{.key = index << 8, .kind = kind});
+  if (free_.size() >= kRestingIndexes) {
+    Entry& entry = at(free_.front());
+    free_.pop_front();
+    entry.key = ibv_inc_rkey(entry.key);
+    entry.kind = kind;
+    return entry;
   }
-  Entry& entry = entries_[free_.front()];
-  free_.pop_front();
-  return entry = {.key = ibv_inc_rkey(entry.key), .kind = kind};
+  const std::uint32_t index = size_;
+  if (index == kMaxEntries) throw std::bad_alloc{};
+  if (index % kChunkSize == 0) chunks_[index / kChunkSize] = std::make_unique<Chunk>();
+  at(index).key = (first_index_ + index) << 8;
+  at(index).kind = kind;
+  size_ = index + 1;
+  return at(index);
 }
 
 std::uint32_t KeyTable::add_region(const Region& region) {
+  const std::scoped_lock lock{mutex_};
   Entry& entry = allocate(Kind::region);
-  replace_region(entry.key, region);
-  entry.is_valid = true;
-  return entry.key;
+  if (region.backing == Backing::mapped) mapped_.insert(region.start, region.length, entry.key);
+  entry.region = region;
+  entry.windows = 0;
+  return entry.region_key = entry.key;
 }
 
 std::uint32_t KeyTable::add_window(PdNumber domain, ibv_mw_type type) {
+  const std::scoped_lock lock{mutex_};
   Entry& entry = allocate(type == IBV_MW_TYPE_1 ? Kind::window_1 : Kind::window_2);
-  entry.region.domain = domain;
+  entry.region = {.domain = domain};
   return entry.key;
 }
 
-const Region& KeyTable::region(std::uint32_t key) const { return entries_[index_of(key)].region; }
+const Region& KeyTable::region(std::uint32_t key) const { return entry_of(key).region; }
+
+Result<> KeyTable::check_unbound(const Entry& region) {
+  if (region.windows == 0) return {};
+  return refuse(EBUSY, "MR {:#x} still has {} bound to it; invalidate or deallocate that first",
+                region.key, counted(region.windows, "memory window"));
+}
 
 Result<> KeyTable::check_unbound(std::uint32_t key) const {
-  const std::uint32_t windows = entries_[index_of(key)].windows;
-  if (windows == 0) return {};
-  return refuse(EBUSY, "MR {:#x} still has {} bound to it; invalidate or deallocate that first",
-                key, counted(windows, "memory window"));
+  const std::scoped_lock lock{mutex_};
+  return check_unbound(entry_of(key));
 }
 
 void KeyTable::replace_region(std::uint32_t key, const Region& region) {
-  const Region before = std::exchange(entries_[index_of(key)].region, region);
+  const std::scoped_lock lock{mutex_};
+  const Region before = std::exchange(entry_of(key).region, region);
   mapped_.erase(before.start, before.length, key);
   if (region.backing == Backing::mapped) mapped_.insert(region.start, region.length, key);
 }
 
 void KeyTable::remove(std::uint32_t key) {
-  Entry& entry = entries_[index_of(key)];
-  entry.kind == Kind::region ? mapped_.erase(entry.region.start, entry.region.length, key)
+  const std::scoped_lock lock{mutex_};
+  release(entry_of(key));
+}
+
+Result<> KeyTable::remove_unless_bound(std::uint32_t key) {
+  const std::scoped_lock lock{mutex_};
+  return check_unbound(entry_of(key)).map([&] { release(entry_of(key)); });
+}
+
+void KeyTable::release(Entry& entry) {
+  entry.kind == Kind::region ? mapped_.erase(entry.region.start, entry.region.length, entry.key)
                              : unbind(entry);
   entry.kind = Kind::free;
-  entry.is_valid = false;
-  free_.push_back(index_of(key));
+  entry.region_key = 0;
+  free_.push_back(index_of(entry.key));
+}
+
+bool KeyTable::overlaps_mapped_region(std::uintptr_t start, std::size_t length) const {
+  bool overlaps = false;
+  mapped_.for_each_overlap(start, length, [&](std::uint32_t key) {
+    overlaps = overlaps || entry_of(key).region.backing == Backing::mapped;
+  });
+  return overlaps;
 }
 
 void KeyTable::mark_unmapped(std::uintptr_t start, std::size_t length) {
   mapped_.for_each_overlap(start, length, [this](std::uint32_t key) {
-    entries_[index_of(key)].region.backing = Backing::checked;
+    entry_of(key).region.backing = Backing::checked;
   });
 }
 
 const KeyTable::Entry* KeyTable::find(std::uint32_t key) const {
-  const std::uint32_t index = index_of(key);
-  return index < entries_.size() && entries_[index].key == key ? &entries_[index] : nullptr;
+  return index_of(key) < size_ && entry_of(key).key == key ? &entry_of(key) : nullptr;
 }
 
 void KeyTable::unbind(Entry& window) {
-  if (window.is_valid) --entries_[index_of(window.parent)].windows;
-  window.is_valid = false;
+  if (window.is_bound) --entry_of(window.parent).windows;
+  window.is_bound = false;
 }
 
 Result<> KeyTable::check_parent(const WindowBinding& binding, PdNumber domain) const {
@@ -98,11 +122,12 @@ Result<> KeyTable::check_parent(const WindowBinding& binding, PdNumber domain) c
 }
 
 Result<> KeyTable::bind(const WindowBinding& binding, const Accessor& binder) {
+  const std::scoped_lock lock{mutex_};
   const std::uint32_t index = index_of(binding.window);
-  if (index >= entries_.size() || entries_[index].kind < Kind::window_1) {
+  if (index >= size_ || at(index).kind < Kind::window_1) {
     return refuse(EINVAL, "window {:#x} was deallocated before the bind ran", binding.window);
   }
-  Entry& window = entries_[index];
+  Entry& window = at(index);
   const bool zero_based = (binding.access & IBV_ACCESS_ZERO_BASED) != 0;
   if (window.region.domain != binder.domain) {
     return refuse(EINVAL, "window {:#x} is in another protection domain than the QP", window.key);
@@ -111,7 +136,7 @@ Result<> KeyTable::bind(const WindowBinding& binding, const Accessor& binder) {
     return refuse(EINVAL, "rkey {:#x} is not one of window {:#x}; make it with ibv_inc_rkey",
                   binding.new_key, window.key);
   }
-  if (window.kind == Kind::window_2 && window.is_valid) {
+  if (window.kind == Kind::window_2 && window.is_bound) {
     return refuse(EINVAL, "type 2 window {:#x} is still bound; invalidate it first", window.key);
   }
   if (window.kind == Kind::window_2 ? binding.length == 0 : zero_based) {
@@ -123,7 +148,7 @@ Result<> KeyTable::bind(const WindowBinding& binding, const Accessor& binder) {
   window.key = binding.new_key;
   if (binding.length == 0) return {};
 
-  Entry& parent = entries_[index_of(binding.region)];
+  Entry& parent = entry_of(binding.region);
   ++parent.windows;
   window.region = {.domain = binder.domain,
                    .iova = zero_based ? 0 : binding.address,
@@ -132,11 +157,12 @@ Result<> KeyTable::bind(const WindowBinding& binding, const Accessor& binder) {
                    .access = binding.access & kRemoteAccess};
   window.parent = binding.region;
   window.bound_through = binder.qpn;
-  window.is_valid = true;
+  window.is_bound = true;
   return {};
 }
 
 Result<> KeyTable::invalidate(std::uint32_t key, const Accessor& invalidator) {
+  const std::scoped_lock lock{mutex_};
   const Entry* entry = find(key);
   if (entry == nullptr || entry->kind != Kind::window_2) {
     return refuse(EINVAL, "key {:#x} is not a type 2 window's; only those can be invalidated", key);
@@ -145,27 +171,23 @@ Result<> KeyTable::invalidate(std::uint32_t key, const Accessor& invalidator) {
     return refuse(EINVAL, "window {:#x} is in another protection domain than the QP", key);
   }
   const bool is_remote = (invalidator.needs & kRemoteAccess) != 0;
-  if (is_remote && entry->is_valid && entry->bound_through != invalidator.qpn) {
+  if (is_remote && entry->is_bound && entry->bound_through != invalidator.qpn) {
     return refuse(EINVAL, "window {:#x} was bound through QP {:#x}; invalidate it through that one",
                   key, entry->bound_through);
   }
-  unbind(entries_[index_of(key)]);
+  unbind(entry_of(key));
   return {};
 }
 
-Result<Extent> KeyTable::translate(const ibv_sge& range, const Accessor& accessor) const {
-  const Entry* entry = find(range.lkey);
-  if (entry == nullptr || !entry->is_valid || entry->region.domain != accessor.domain ||
-      (entry->kind != Kind::region && (accessor.needs & kRemoteAccess) == 0) ||
-      (entry->kind == Kind::window_2 && entry->bound_through != accessor.qpn) ||
-      (accessor.needs & ~entry->region.access) != 0 ||
-      !entry->region.contains(range.addr, range.length)) [[unlikely]] {
+Result<Extent> KeyTable::translate_window(const ibv_sge& range, const Accessor& accessor) const {
+  const std::scoped_lock lock{mutex_};
+  const Entry* window = find(range.lkey);
+  if (window == nullptr || !window->is_bound || (accessor.needs & kRemoteAccess) == 0 ||
+      (window->kind == Kind::window_2 && window->bound_through != accessor.qpn) ||
+      !window->region.allows(range, accessor)) {
     return tl::unexpected{explain(range, accessor)};
   }
-  const Region& region = entry->region;
-  const Entry& backer = entry->kind == Kind::region ? *entry : entries_[index_of(entry->parent)];
-  return Extent{reinterpret_cast<std::uint8_t*>(region.start + (range.addr - region.iova)),
-                backer.region.backing};
+  return Extent{window->region.memory_at(range.addr), entry_of(window->parent).region.backing};
 }
 
 Error KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {
@@ -178,7 +200,8 @@ Error KeyTable::explain(const ibv_sge& range, const Accessor& accessor) const {
     return because(ENOENT, "names no memory of this process; use the key of its MR");
   if (entry->kind == Kind::free)
     return because(ENOENT, "was deregistered; keep it until its work is done");
-  if (!entry->is_valid) return because(ENOENT, "is a window that is not bound; bind it first");
+  if (entry->kind != Kind::region && !entry->is_bound)
+    return because(ENOENT, "is a window that is not bound; bind it first");
   const Region& region = entry->region;
   if (region.domain != accessor.domain) {
     return because(EXDEV,

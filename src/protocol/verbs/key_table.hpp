@@ -3,11 +3,13 @@
 #include <infiniband/verbs.h>
 
 #include <deque>
-#include <vector>
+#include <memory>
 
+#include "base/mutex.hpp"
 #include "base/qpn.hpp"
 #include "base/range_index.hpp"
 #include "base/result.hpp"
+#include "protocol/verbs/limits.hpp"
 
 namespace verbena {
 
@@ -30,6 +32,13 @@ struct Extent {
   Backing backing;
 };
 
+/// Who presents a key, and which IBV_ACCESS right they need. A local read needs none.
+struct Accessor {
+  PdNumber domain;
+  Qpn qpn = 0;
+  unsigned needs = 0;
+};
+
 struct Region {
   PdNumber domain{};
   std::uint64_t iova = 0;
@@ -42,13 +51,13 @@ struct Region {
   constexpr bool contains(std::uint64_t address, std::uint64_t size) const {
     return address >= iova && address - iova <= length && size <= length - (address - iova);
   }
-};
-
-/// Who presents a key, and which IBV_ACCESS right they need. A local read needs none.
-struct Accessor {
-  PdNumber domain;
-  Qpn qpn = 0;
-  unsigned needs = 0;
+  constexpr bool allows(const ibv_sge& range, const Accessor& accessor) const {
+    return domain == accessor.domain && (accessor.needs & ~access) == 0 &&
+           contains(range.addr, range.length);
+  }
+  std::uint8_t* memory_at(std::uint64_t address) const {
+    return reinterpret_cast<std::uint8_t*>(start + (address - iova));
+  }
 };
 
 /// A request to bind a window, in keys and not pointers: either object may go before it runs.
@@ -62,6 +71,9 @@ struct WindowBinding {
 };
 
 /// A process's memory regions and windows. A key is a 24-bit index and an 8-bit tag.
+///
+/// Any thread may call it. Workers look regions up without a lock, so whoever removes one must then
+/// wait for each worker to finish its step. Windows change on the data path, and take the lock.
 class KeyTable {
  public:
   /// `seed` sets where keys start, so that one process's key is unlikely to work in another.
@@ -72,40 +84,80 @@ class KeyTable {
   const Region& region(std::uint32_t key) const;
   /// Fails while a window is bound to the region.
   Result<> check_unbound(std::uint32_t key) const;
-  void replace_region(std::uint32_t key, const Region& region);
   void remove(std::uint32_t key);
-  /// The regions that overlap this range are no longer sure to be mapped.
+  Result<> remove_unless_bound(std::uint32_t key);
+
+  // Only while no worker runs.
+  void replace_region(std::uint32_t key, const Region& region);
+  /// The regions that overlap this range are no longer sure to be mapped. With the table's lock.
   void mark_unmapped(std::uintptr_t start, std::size_t length);
 
-  Result<> bind(const WindowBinding& binding, const Accessor& binder);
-  Result<> invalidate(std::uint32_t key, const Accessor& invalidator);
+  /// With the table's lock.
+  bool overlaps_mapped_region(std::uintptr_t start, std::size_t length) const;
+  Mutex& mutex() const { return mutex_; }
+
+  [[gnu::noinline]] Result<> bind(const WindowBinding& binding, const Accessor& binder);
+  [[gnu::noinline]] Result<> invalidate(std::uint32_t key, const Accessor& invalidator);
 
   /// The one place where an address from a work request or a peer becomes memory.
-  /// It fails with ENOENT for a dead key, EXDEV for a stranger's, EACCES or ERANGE.
-  Result<Extent> translate(const ibv_sge& range, const Accessor& accessor) const;
+  /// It fails with ENOENT for a dead key, EXDEV for another domain's or QP's, EACCES or ERANGE.
+  Result<Extent> translate(const ibv_sge& range, const Accessor& accessor) const {
+    if (const Region* const region = find_region(range, accessor)) [[likely]]
+      return Extent{region->memory_at(range.addr), region->backing};
+    return translate_window(range, accessor);
+  }
+  /// The part of that which takes no lock. Null for a window's key, and for any error.
+  const Region* find_region(const ibv_sge& range, const Accessor& accessor) const {
+    const std::uint32_t index = index_of(range.lkey);
+    if (index >= size_.load(std::memory_order_acquire)) return nullptr;
+    const Entry& entry = at(index);
+    const bool is_live = entry.region_key.load(std::memory_order_acquire) == range.lkey;
+    return is_live && entry.region.allows(range, accessor) ? &entry.region : nullptr;
+  }
 
  private:
   enum class Kind : std::uint8_t { free, region, window_1, window_2 };
 
-  struct Entry {
+  struct alignas(64) Entry {
     Region region;
+    std::atomic<std::uint32_t> region_key = 0;  ///< Zero unless it is a live region.
     std::uint32_t key = 0;
     Kind kind = Kind::free;
-    bool is_valid = false;      ///< False for a window that is not bound.
+    bool is_bound = false;      ///< For a window.
     std::uint32_t parent = 0;   ///< For a bound window, its region's key.
     Qpn bound_through = 0;      ///< A type 2 window works on this QP alone.
     std::uint32_t windows = 0;  ///< For a region, how many windows are bound to it.
   };
 
+  /// Entries come in chunks, so that they never move.
+  static constexpr std::uint32_t kChunkSize = 256;
+  /// An index rests until this many others are free, and its tag changes each time. So a key comes
+  /// back to life only after about a million registrations.
+  static constexpr std::uint32_t kRestingIndexes = 4096;
+  static constexpr std::uint32_t kMaxEntries =
+      limits::kRegions + limits::kWindows + 2 * kRestingIndexes;
+  using Chunk = std::array<Entry, kChunkSize>;
+
+  Entry& at(std::uint32_t index) const {
+    return (*chunks_[index / kChunkSize])[index % kChunkSize];
+  }
+  Entry& entry_of(std::uint32_t key) const { return at(index_of(key)); }
   std::uint32_t index_of(std::uint32_t key) const { return (key >> 8) - first_index_; }
   const Entry* find(std::uint32_t key) const;
   Entry& allocate(Kind kind);
+  void release(Entry& entry);
   void unbind(Entry& window);
+  static Result<> check_unbound(const Entry& region);
   Result<> check_parent(const WindowBinding& binding, PdNumber domain) const;
+  [[gnu::noinline]] Result<Extent> translate_window(const ibv_sge& range,
+                                                    const Accessor& accessor) const;
   [[gnu::cold]] Error explain(const ibv_sge& range, const Accessor& accessor) const;
 
   std::uint32_t first_index_;
-  std::vector<Entry> entries_;
+  std::atomic<std::uint32_t> size_ = 0;
+  std::array<std::unique_ptr<Chunk>, kMaxEntries / kChunkSize> chunks_;
+
+  alignas(kCacheLinePair) mutable Mutex mutex_;
   std::deque<std::uint32_t> free_;
   RangeIndex mapped_;  ///< The regions that were registered as mapped, by key.
 };

@@ -55,7 +55,7 @@ struct Model {
 
   bool has(unsigned features) const { return (lacks & features) == 0; }
   /// Fails with `code`, and names the first feature that is missing.
-  Result<> require(unsigned features, int code = EOPNOTSUPP) const;
+  [[gnu::noinline]] Result<> require(unsigned features, int code = EOPNOTSUPP) const;
   /// The same device when it speaks iWARP.
   Model over_iwarp() const;
 };

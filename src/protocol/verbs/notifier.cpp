@@ -6,23 +6,33 @@
 
 namespace verbena {
 
-void Notifier::publish(Instant now) {
+void Notifier::publish(const Clock& clock) {
+  has_more_than_completions_ ? publish_all(clock) : publish_completions(clock);
+  has_pending_ = has_more_than_completions_ = !moderated_.empty();
+}
+
+void Notifier::publish_completions(const Clock& clock) {
+  for (CompletionQueue* queue : unpublished_) queue->publish(clock, *this);
+  unpublished_.clear();
+}
+
+void Notifier::publish_all(const Clock& clock) {
   // Events first: a program that polls a flushed completion expects the event that explains it.
   // The last-WQE event is the exception, since it promises that the completions are there.
   for (const Event& event : events_) {
     if (event.type != IBV_EVENT_QP_LAST_WQE_REACHED) event.target->on_async_event(event.type);
   }
-  while (!unpublished_.empty()) unpublished_.pop_front().publish(now);
+  publish_completions(clock);
   for (const Event& event : events_) {
     if (event.type == IBV_EVENT_QP_LAST_WQE_REACHED) event.target->on_async_event(event.type);
   }
   events_.clear();
-  std::erase_if(moderated_, [now](CompletionQueue* queue) { return queue->notify_if_due(now); });
+  std::erase_if(moderated_, [&](CompletionQueue* queue) { return queue->end_moderation(clock); });
 }
 
 Instant Notifier::next_deadline() const {
   Instant first = kNever;
-  for (const CompletionQueue* queue : moderated_) first = std::min(first, queue->event_due());
+  for (CompletionQueue* queue : moderated_) first = std::min(first, queue->event_due());
   return first;
 }
 

@@ -35,8 +35,8 @@ struct GidEntry {
 
 constexpr std::uint32_t mtu_bytes(ibv_mtu mtu) { return 128U << mtu; }
 
-/// A device and its only port, which programs know as port 1. In a program, the engine's lock
-/// guards what follows the interface.
+/// A device and its only port, which programs know as port 1. In a program, the fields that follow
+/// the interface change only while the device is locked whole.
 struct Port {
   static constexpr std::uint8_t kNumber = 1;
   static constexpr std::uint8_t kLidMaskBits = 2;  ///< An InfiniBand port answers to four LIDs.
@@ -84,6 +84,10 @@ struct Port {
   /// Whether packets to this address go through shared memory.
   bool is_local(const Gid& destination) const;
 
+  /// On a loopback interface every member of a group is local, and shared memory reaches them all.
+  bool multicasts_on_wire() const {
+    return wire_only || (!netdev.empty() && !gids[0].gid.is_loopback());
+  }
   /// Whether a unicast packet is addressed to this port.
   bool is_addressed_by(const AddressVector& av) const;
 
@@ -92,6 +96,13 @@ struct Port {
 };
 
 Result<> check_port_number(std::uint32_t number);
+
+/// Whether `path` leads to where packets along `other` come from. Any of a port's LIDs will do.
+inline bool leads_to_source(const AddressVector& path, const AddressVector& other) {
+  if (path.destination_lid != 0)
+    return ((path.destination_lid ^ other.source_lid) & ~Port::kPathBits) == 0;
+  return path.destination == other.source;
+}
 
 /// Two P_Keys match if they name one partition and at least one is a full member of it.
 constexpr bool pkeys_match(std::uint16_t a, std::uint16_t b) {

@@ -7,47 +7,114 @@
 
 namespace verbena {
 
+namespace {
+
+std::uint32_t opcodes_of(ibv_qp_type type) {
+  std::uint32_t opcodes = 0;
+  for (unsigned opcode = 0; opcode < kRequestTraits.size(); ++opcode) {
+    if (offers(type, opcode)) opcodes |= 1U << opcode;
+  }
+  return opcodes;
+}
+
+}  // namespace
+
 QpContext::QpContext(const QpParts& parts)
     : QpParts{parts},
       sends{type, capacity, signal_all, storage},
-      own_receives_{domain, capacity.max_recv_wr, capacity.max_recv_sge, storage} {}
+      opcodes_{opcodes_of(type)},
+      own_receives_{{.domain = domain,
+                     .depth = capacity.max_recv_wr,
+                     .max_sge = capacity.max_recv_sge,
+                     .single_threaded = single_threaded,
+                     .storage = storage}},
+      target_{srq != nullptr ? srq : &own_receives_, receive_cq} {}
 
 std::string QpContext::peer() const {
   return text("QP {:#x} at {}", attributes.dest_qp_num, destination_of(attributes.path));
 }
 
-Result<> QpContext::post_send(const ibv_send_wr& request) {
-  if (state() < IBV_QPS_RTS)
-    return refuse(EINVAL, "it is in {}; move it to RTS first", name(state()));
+void QpContext::set_attached(bool is_attached) {
+  is_attached_ = is_attached;
+  update_receive_queue_ready();
+}
+
+void QpContext::apply(const QpAttributes& next) {
+  if (next.qp_state == IBV_QPS_ERR) return stop();
+  const bool migrates = attributes.path_mig_state != IBV_MIG_MIGRATED &&
+                        next.path_mig_state == IBV_MIG_MIGRATED && next.qp_state != IBV_QPS_RESET;
+  attributes = next;
+  update_receive_queue_ready();
+  if (migrates) raise(IBV_EVENT_PATH_MIG);
+  if (state() != IBV_QPS_RESET) return;
+  discard_work();
+  last_error.clear();
+  last_fault.clear();
+  blames_fault = false;
+  peer_process.reset();
+}
+
+void QpContext::update_receive_queue_ready() {
+  const bool is_ready = is_attached_ && state() != IBV_QPS_ERR && srq == nullptr &&
+                        receive_cq != nullptr && state() != IBV_QPS_RESET;
+  // Either a flush that follows finds a request that is being posted, or its poster sees this.
+  if (is_receive_queue_ready_.exchange(is_ready) && !is_ready)
+    own_receives_.synchronize_with_producer();
+}
+
+// Posting
+
+PostError QpContext::post_send(const ibv_send_wr& request) {
   const auto opcode = number_in<std::uint32_t>(request.opcode);
-  if (!port.model.has(features_of_opcode(opcode))) [[unlikely]]
-    return port.model.require(features_of_opcode(opcode), EINVAL);
-  if (opcode == IBV_WR_RDMA_READ && std::cmp_greater(request.num_sge, port.model.read_sges)) {
-    return refuse(EINVAL, "a read has {} buffers, but max_sge_rd is {}; split it", request.num_sge,
-                  port.model.read_sges);
-  }
+  const Model& model = port.model;
+  if (state() < IBV_QPS_RTS) return PostError::not_in_rts;
+  if (opcode >= kRequestTraits.size() || (opcodes_ >> opcode & 1) == 0 ||
+      (model.lacks != 0 && !model.has(features_of_opcode(opcode))))
+    return PostError::bad_opcode;
+  if (opcode == IBV_WR_RDMA_READ && std::cmp_greater(request.num_sge, model.read_sges))
+    return PostError::too_many_read_sges;
   return sends.post(request);
 }
 
-Result<> QpContext::post_receive(const ibv_recv_wr& request) {
+Result<> QpContext::explain(PostError error, const ibv_send_wr& request) const {
+  const auto opcode = number_in<std::uint32_t>(request.opcode);
+  switch (error) {
+    case PostError::not_in_rts:
+      return refuse(EINVAL, "it is in {}; move it to RTS first", name(state()));
+    case PostError::bad_opcode:
+      VERBENA_CHECK(port.model.require(features_of_opcode(opcode), EINVAL));
+      return refuse(EINVAL, "{} QPs do not run {} ({})", name(type), name(request.opcode), opcode);
+    case PostError::too_many_read_sges:
+      return refuse(EINVAL, "a read has {} buffers, but max_sge_rd is {}; split it",
+                    request.num_sge, port.model.read_sges);
+    default:
+      return sends.explain(error, request);
+  }
+}
+
+Result<> QpContext::check_post_receive() const {
   if (srq != nullptr || receive_cq == nullptr) {
     return refuse(EINVAL, "it has no receive queue of its own; use ibv_post_srq_recv");
   }
   if (state() == IBV_QPS_RESET) return refuse(EINVAL, "it is in RESET; move it to INIT first");
-  return own_receives_.post(request);
+  return {};
 }
 
-void QpContext::push(CompletionQueue& queue, Completion completion, bool solicited) {
-  completion.wc.qp_num = number;
-  if (queue.push(completion, solicited)) [[likely]]
-    return;
-  completion.queue->give_back(completion.slots);
-  overrun_cq_ = &queue;
+// Completing
+
+void QpContext::push_send(const SendWqe& wqe, ibv_wc_status status) {
+  push(*send_cq, sends.slots(), sends.take_unreported(), false, [&](ibv_wc& wc) {
+    wc = {};
+    wc.wr_id = wqe.wr_id;
+    wc.status = status;
+    wc.opcode = wqe.traits().completes_as;
+    wc.byte_len = static_cast<std::uint32_t>(wqe.length);
+  });
 }
 
 void QpContext::complete_send() {
   count(Counter::sends_completed);
-  if (const auto completion = sends.complete(IBV_WC_SUCCESS)) push(*send_cq, *completion);
+  if (const SendWqe& wqe = sends.pop(); wqe.has(IBV_SEND_SIGNALED)) push_send(wqe, IBV_WC_SUCCESS);
 }
 
 void QpContext::fail_send(const CompletionError& failure) {
@@ -56,7 +123,7 @@ void QpContext::fail_send(const CompletionError& failure) {
       text("{} of {} (wr_id {:#x}) failed with {}: {}", name(wqe.opcode),
            counted(wqe.length, "byte"), wqe.wr_id, name(failure.status), failure.reason);
   count(Counter::completion_errors);
-  push(*send_cq, *sends.complete(failure.status));
+  push_send(sends.pop(), failure.status);
   enter(is_reliable() ? IBV_QPS_ERR : IBV_QPS_SQE, what);
 }
 
@@ -66,8 +133,7 @@ void QpContext::note_drained() {
   }
 }
 
-ReceiveTarget QpContext::receive_target(std::uint32_t srq_number) {
-  if (xrc_srqs == nullptr) return {srq != nullptr ? srq : &own_receives_, receive_cq};
+ReceiveTarget QpContext::find_xrc_srq(std::uint32_t srq_number) const {
   const auto found = xrc_srqs->find(srq_number);
   return found == xrc_srqs->end() ? ReceiveTarget{} : found->second;
 }
@@ -75,8 +141,7 @@ ReceiveTarget QpContext::receive_target(std::uint32_t srq_number) {
 const Receive* QpContext::claim_receive(std::uint32_t srq_number) {
   if (holds_receive_) return &held_receive_;
   ReceiveQueue* const queue = receive_target(srq_number).queue;
-  if (queue == nullptr || queue->posted() == 0) return nullptr;
-  queue->take(held_receive_, notifier);
+  if (queue == nullptr || !queue->take(held_receive_, notifier)) return nullptr;
   holds_receive_ = true;
   held_from_srq_ = srq_number;
   return &held_receive_;
@@ -88,7 +153,7 @@ void QpContext::complete_receive(ibv_wc wc, bool solicited) {
   if (queue == nullptr) return;  // An XRC SRQ was destroyed in the middle of its message.
   if (wc.status == IBV_WC_SUCCESS) count(Counter::receives_completed);
   wc.wr_id = held_receive_.wr_id;
-  push(*completions, {.wc = wc, .queue = &queue->slot_counter(), .slots = 1}, solicited);
+  push(*completions, queue->slots(), 1, solicited, [&](ibv_wc& entry) { entry = wc; });
 }
 
 void QpContext::fail_receive(const CompletionError& failure) {
@@ -114,6 +179,7 @@ void QpContext::stop() {
 
 void QpContext::enter(ibv_qp_state error_state, std::string_view what) {
   attributes.qp_state = error_state;
+  update_receive_queue_ready();
   attributes.sq_draining = 0;
   has_explained_late_posts_ = false;
   const std::uint32_t flushed = flush();
@@ -127,7 +193,7 @@ void QpContext::enter(ibv_qp_state error_state, std::string_view what) {
 
 std::uint32_t QpContext::flush() {
   std::uint32_t flushed = 0;
-  for (; !sends.empty(); ++flushed) push(*send_cq, *sends.complete(IBV_WC_WR_FLUSH_ERR));
+  for (; !sends.empty(); ++flushed) push_send(sends.pop(), IBV_WC_WR_FLUSH_ERR);
   // Requests in an SRQ are not this queue pair's to flush, except for one that it has claimed.
   while (state() == IBV_QPS_ERR && (holds_receive_ || own_receives_.posted() > 0)) {
     claim_receive(0);
@@ -138,7 +204,7 @@ std::uint32_t QpContext::flush() {
   return flushed;
 }
 
-void QpContext::settle_errors() {
+void QpContext::flush_after_error() {
   if (overrun_cq_ != nullptr && state() != IBV_QPS_ERR) {
     fail(IBV_EVENT_QP_FATAL,
          text("a completion was lost because CQ {} has overrun or failed; make a larger one",
@@ -155,7 +221,7 @@ void QpContext::settle_errors() {
 void QpContext::discard_work() {
   if (std::exchange(holds_receive_, false)) {
     if (ReceiveQueue* queue = receive_target(held_from_srq_).queue)
-      queue->slot_counter().give_back(1);
+      queue->slots().free_discarded(1);
   }
   if (send_cq != nullptr) send_cq->purge(number);
   if (receive_cq != nullptr && receive_cq != send_cq) receive_cq->purge(number);

@@ -18,6 +18,7 @@ struct QpParts {
   PdNumber domain{};
   ibv_qp_cap capacity{};
   bool signal_all = false;
+  bool single_threaded = false;  ///< It is in a thread domain.
   bool expects_flushes = false;  ///< Stopping it is how its connection ends, and needs no word.
   CompletionQueue* send_cq = nullptr;
   CompletionQueue* receive_cq = nullptr;
@@ -34,8 +35,8 @@ struct CompletionError {
 
 /// A queue pair's state and queues, which its requester and responder share: what a card keeps in
 /// its QP context. It turns outcomes into completions, flushes and events.
-/// The engine's lock guards it.
-class QpContext : public QpParts {
+/// Its worker's lock guards it, except where noted.
+class alignas(64) QpContext : public QpParts {
  public:
   explicit QpContext(const QpParts& parts);
 
@@ -46,8 +47,12 @@ class QpContext : public QpParts {
   Counters counters;
   Counters* port_counters = nullptr;
   PeerQuery* peer_query = nullptr;
+  std::shared_ptr<const PeerProcess>
+      peer_process;  ///< For `peer_query`, which may need it after it has ended.
   std::string last_error;
   std::string last_fault;  ///< The rule that last lost a packet of it, or made it fail.
+  bool blames_fault =
+      false;  ///< That rule is still in force, and no request has got through since.
   /// What a fault rule does to the packet that is being handled.
   struct InjectedError {
     bool finds_no_receive = false;
@@ -65,9 +70,12 @@ class QpContext : public QpParts {
   std::uint16_t pkey() const { return port.pkeys[attributes.pkey_index]; }
 
   /// "QP 0x10020 at 192.0.2.1": the other end, for a person.
-  std::string peer() const;
+  [[gnu::cold, gnu::noinline]] std::string peer() const;
 
-  std::string fault_reason() const { return text("the fault rule \"{}\" says so", last_fault); }
+  void note_fault(const std::string& rule) { last_fault = rule, blames_fault = true; }
+  [[gnu::cold, gnu::noinline]] std::string fault_reason() const {
+    return text("the fault rule \"{}\" says so", last_fault);
+  }
   PeerState peer_state() const {
     return peer_query != nullptr ? peer_query->read_peer_state(*this) : PeerState{};
   }
@@ -76,6 +84,11 @@ class QpContext : public QpParts {
     counters[counter] += amount;
     (*port_counters)[counter] += amount;
   }
+  void count_packet(Counter packets, Counter bytes, std::uint32_t size) {
+    Counters& of_port = *port_counters;
+    ++counters[packets], ++of_port[packets];
+    counters[bytes] += size, of_port[bytes] += size;
+  }
   /// Counts a dropped packet, and says whether it is the first of its kind, worth explaining.
   bool count_first(Counter counter) {
     count(counter);
@@ -83,50 +96,97 @@ class QpContext : public QpParts {
   }
   void raise(ibv_event_type event) { notifier.raise(events, event); }
 
-  Result<> post_send(const ibv_send_wr& request);
-  Result<> post_receive(const ibv_recv_wr& request);
+  /// Whether it has a number on the fabric. One that was inherited through fork has not.
+  bool is_attached() const { return is_attached_; }
+  void set_attached(bool is_attached);
+  /// Takes on attributes that `attributes.changed()` has returned.
+  void apply(const QpAttributes& next);
+
+  /// Writes a WQE. The caller rings the doorbell.
+  PostError post_send(const ibv_send_wr& request);
+  [[gnu::cold, gnu::noinline]] Result<> explain(PostError error, const ibv_send_wr& request) const;
+  /// Its own receive queue, which has a lock of its own for posting.
+  ReceiveQueue& receives() { return own_receives_; }
+  /// Without the lock: whether a receive that is posted needs nothing else done. Ask before and
+  /// after. If it says no, take the lock, and call check_post_receive() and handle_errors().
+  bool is_receive_queue_ready() const {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return is_receive_queue_ready_.load(std::memory_order_relaxed);
+  }
+  Result<> check_post_receive() const;
+
+  /// Writes a completion, by `fill(wc)`, that frees slots of a work queue.
+  template <class Fill>
+  void push(CompletionQueue& cq, SlotCounter& queue, std::uint32_t slots, bool solicited,
+            Fill fill) {
+    const bool has_room = cq.push(solicited, notifier, [&](Completion& completion) {
+      fill(completion.wc);
+      completion.wc.qp_num = number;
+      completion.queue = &queue;
+      completion.slots = slots;
+    });
+    if (!has_room) [[unlikely]]
+      queue.free_discarded(slots), overrun_cq_ = &cq;
+  }
 
   /// The oldest send request has succeeded.
   void complete_send();
   /// The oldest send request has failed, which stops the send queue or the whole queue pair.
-  void fail_send(const CompletionError& failure);
+  [[gnu::cold, gnu::noinline]] void fail_send(const CompletionError& failure);
   /// No request that was started before SQD is still outstanding.
   void note_drained();
 
+  /// Its SRQ, or else its own.
+  ReceiveQueue& receive_queue() const { return *target_.queue; }
   /// Where a message lands. Only XRC packets name an SRQ, and they may name one that is not there.
-  ReceiveTarget receive_target(std::uint32_t srq_number);
+  ReceiveTarget receive_target(std::uint32_t srq_number) const {
+    return xrc_srqs == nullptr ? target_ : find_xrc_srq(srq_number);
+  }
   /// The receive request for the message that is arriving, if one is posted. The queue pair holds
   /// it until it completes; if the message is abandoned, the next one gets it.
   const Receive* claim_receive(std::uint32_t srq_number);
+  bool has_run_out_of_receives() const {
+    return xrc_srqs == nullptr && !holds_receive_ && target_.queue->posted() == 0;
+  }
   bool holds_receive() const { return holds_receive_; }
   void complete_receive(ibv_wc wc, bool solicited);
   /// Completes the claimed receive request in error, and stops the queue pair.
-  void fail_receive(const CompletionError& failure);
+  [[gnu::cold, gnu::noinline]] void fail_receive(const CompletionError& failure);
 
   /// Stops the queue pair for a fault that no completion can report.
-  void fail(ibv_event_type event, std::string_view reason);
+  [[gnu::cold, gnu::noinline]] void fail(ibv_event_type event, std::string_view reason);
   /// Goes to ERR at the program's request.
   void stop();
   /// Flushes what has been posted to a stopped queue, and acts on an overrun CQ.
-  void settle() {
+  void handle_errors() {
     if (state() >= IBV_QPS_SQE || overrun_cq_ != nullptr) [[unlikely]]
-      settle_errors();
+      flush_after_error();
   }
+  bool has_overrun() const { return overrun_cq_ != nullptr; }
+  /// Whether it is in RTS with no error to handle.
+  bool is_running() const { return state() == IBV_QPS_RTS && overrun_cq_ == nullptr; }
   /// Forgets all requests and removes their completions, for RESET or destruction.
   void discard_work();
 
  private:
-  void push(CompletionQueue& queue, Completion completion, bool solicited = false);
+  void push_send(const SendWqe& wqe, ibv_wc_status status);
+  [[gnu::noinline]] ReceiveTarget find_xrc_srq(std::uint32_t srq_number) const;
+
+  void update_receive_queue_ready();
   void enter(ibv_qp_state error_state, std::string_view what);
   std::uint32_t flush();
-  void settle_errors();
+  [[gnu::cold, gnu::noinline]] void flush_after_error();
 
+  const std::uint32_t opcodes_;  ///< A bit for each that its type runs.
+  bool is_attached_ = false;
+  std::atomic<bool> is_receive_queue_ready_ = false;
   ReceiveQueue own_receives_;
+  const ReceiveTarget target_;
   bool holds_receive_ = false;
   std::uint32_t held_from_srq_ = 0;
-  Receive held_receive_;
   const CompletionQueue* overrun_cq_ = nullptr;
   bool has_explained_late_posts_ = false;
+  Receive held_receive_;
 };
 
 }  // namespace verbena

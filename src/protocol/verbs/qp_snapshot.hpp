@@ -2,6 +2,8 @@
 
 #include <infiniband/verbs.h>
 
+#include <memory>
+
 #include "base/address_vector.hpp"
 #include "base/counters.hpp"
 #include "base/fixed_text.hpp"
@@ -11,6 +13,7 @@
 namespace verbena {
 
 class QpContext;
+struct PeerProcess;
 
 /// A queue pair's context at one moment, in a form that another process can read.
 struct QpSnapshot {
@@ -41,6 +44,7 @@ struct QpSnapshot {
   Counters counters;
   FixedText<256> last_error;
   FixedText<128> last_fault;
+  bool blames_fault;
 };
 
 /// What is known of the other end of a connection.

@@ -4,67 +4,70 @@
 
 namespace verbena {
 
-std::uint32_t ReceiveQueue::slot(std::uint32_t nth) const {
-  const std::uint32_t index = oldest_ + nth;
-  return index < depth() ? index : index - depth();
+ReceiveQueue::ReceiveQueue(const Options& options)
+    : domain_{options.domain},
+      max_sge_{options.max_sge},
+      depth_{options.depth},
+      ring_{options.depth, options.max_sge, options.storage},
+      slots_{options.is_shared},
+      producer_lock_{!options.single_threaded},
+      consumer_lock_{options.is_shared} {}
+
+bool ReceiveQueue::take(Receive& receive, Notifier& notifier) {
+  return take_if(notifier, [&](std::uint64_t wr_id, Sges buffers) {
+           receive.wr_id = wr_id;
+           receive.sge_count = static_cast<std::uint32_t>(buffers.size());
+           receive.capacity = copy_sges(buffers, receive.sges.data());
+           return true;
+         }) > 0;
 }
 
-Result<> ReceiveQueue::post(const ibv_recv_wr& request) {
-  const auto count = static_cast<std::uint32_t>(request.num_sge);
-  if (count > max_sge_) {
+Result<> ReceiveQueue::explain_refusal(const ibv_recv_wr& request) const {
+  if (static_cast<std::uint32_t>(request.num_sge) > max_sge_) {
     return refuse(EINVAL, "num_sge is {}, but the queue takes {}; create it with more",
                   request.num_sge, max_sge_);
   }
-  if (count > 0 && request.sg_list == nullptr) return refuse(EINVAL, "sg_list is NULL");
-  if (slots_.used() >= depth()) {
-    return refuse(ENOMEM,
-                  "the receive queue is full: of its {}, {} wait for a message and {} to be "
-                  "polled; poll the CQ, or create a deeper queue",
-                  counted(depth(), "slot"), posted_, depth() - posted_);
-  }
-  const std::uint32_t index = slot(posted_++);
-  slots_.take();
-  ring_.requests[index] = {request.wr_id, count};
-  std::copy_n(request.sg_list, count, sges_at(ring_, index).begin());
-  return {};
+  if (request.num_sge > 0 && request.sg_list == nullptr) return refuse(EINVAL, "sg_list is NULL");
+  const std::uint32_t waiting = posted();
+  return refuse(ENOMEM,
+                "the receive queue is full: of its {}, {} wait for a message and {} to be "
+                "polled; poll the CQ, or create a deeper queue",
+                counted(depth_, "slot"), waiting, depth_ - waiting);
 }
 
-void ReceiveQueue::take(Receive& receive, Notifier& notifier) {
-  const Ring::Request& request = ring_.requests[oldest_];
-  receive.wr_id = request.wr_id;
-  receive.sge_count = 0;
-  receive.capacity = 0;
-  for (const ibv_sge& sge : sges_at(ring_, oldest_).first(request.sge_count)) {
-    receive.sges[receive.sge_count++] = sge;
-    receive.capacity += sge.length;
-  }
-  oldest_ = slot(1);
-  ++head_;
-  if (--posted_ < limit_) {
-    limit_ = 0;
-    notifier.raise(*limit_target_, IBV_EVENT_SRQ_LIMIT_REACHED);
-  }
+void ReceiveQueue::synchronize_with_producer() {
+  if (!producer_lock_.is_needed()) return fence_all_threads();
+  const std::scoped_lock lock{producer_lock_};
 }
 
 void ReceiveQueue::clear() {
-  slots_.give_back(posted_);
-  posted_ = 0;
+  const std::uint32_t waiting = posted();
+  head_ += waiting;
+  slots_.free_discarded(waiting);
 }
 
-Result<> ReceiveQueue::resize(Ring& ring) {
-  if (slots_.used() > ring.requests.size()) {
-    return refuse(EINVAL, "it holds {}, more than its new size", counted(slots_.used(), "request"));
+ibv_srq_attr ReceiveQueue::attributes() const {
+  const std::scoped_lock lock{consumer_lock_};
+  return {depth_, max_sge_, limit_};
+}
+
+Result<> ReceiveQueue::resize(std::uint32_t depth, Ring& ring) {
+  const std::scoped_lock no_producers{producer_lock_};
+  const std::scoped_lock no_consumers{consumer_lock_};
+  const std::uint64_t tail = doorbell_.read();
+  if (const std::uint32_t used = slots_.used(tail); used > depth)
+    return refuse(EINVAL, "it holds {}, more than its new size", counted(used, "request"));
+  for (std::uint64_t index = head(); index != tail; ++index) {
+    const ReceiveWqe& wqe = ring_[index];
+    copy_sges({Ring::segments(wqe), wqe.sge_count}, Ring::segments(ring[index] = wqe));
   }
-  for (std::uint32_t nth = 0; nth < posted_; ++nth) {
-    ring.requests[nth] = ring_.requests[slot(nth)];
-    std::ranges::copy(sges_at(ring_, slot(nth)), sges_at(ring, nth).begin());
-  }
-  oldest_ = 0;
   std::swap(ring_, ring);
+  depth_ = depth;
   return {};
 }
 
 void ReceiveQueue::set_limit(std::uint32_t limit, EventTarget& target) {
+  const std::scoped_lock lock{consumer_lock_};
   limit_ = limit;
   limit_target_ = &target;
 }

@@ -4,10 +4,16 @@
 #include <unordered_map>
 
 #include "protocol/verbs/completion_queue.hpp"
-#include "protocol/verbs/dma.hpp"
 #include "protocol/verbs/limits.hpp"
+#include "protocol/verbs/wqe_ring.hpp"
 
 namespace verbena {
+
+/// A receive request in its ring. Its scatter list follows it.
+struct ReceiveWqe {
+  std::uint64_t wr_id;
+  std::uint32_t sge_count;
+};
 
 /// A receive request, taken off its queue to be filled.
 struct Receive {
@@ -19,62 +25,113 @@ struct Receive {
   Sges buffers() const { return Sges{sges}.first(sge_count); }
 };
 
-/// The receive queue of one queue pair, or a shared one. The engine's lock guards it.
+/// The receive queue of one queue pair, or a shared one: a ring of WQEs and a doorbell record.
+/// Posting touches nothing else, and no worker hears of it until a message comes.
 class ReceiveQueue {
  public:
-  /// Storage for `depth` requests. It is made apart so that resizing need not allocate in a lock.
-  struct Ring {
-    struct Request {
-      std::uint64_t wr_id;
-      std::uint32_t sge_count;
-    };
-    Ring(std::uint32_t depth, std::uint32_t max_sge, std::pmr::memory_resource* storage)
-        : requests{depth, storage}, sges{std::size_t{depth} * max_sge, storage} {}
+  using Ring = WqeRing<ReceiveWqe>;
 
-    Buffer<Request> requests;
-    Buffer<ibv_sge> sges;
+  struct Options {
+    PdNumber domain{};
+    std::uint32_t depth = 0;
+    std::uint32_t max_sge = 0;
+    bool is_shared = false;  ///< Several workers may take from it.
+    bool single_threaded = false;
+    std::pmr::memory_resource* storage = nullptr;
   };
 
-  ReceiveQueue(PdNumber domain, std::uint32_t depth, std::uint32_t max_sge,
-               std::pmr::memory_resource* storage = nullptr)
-      : domain_{domain}, max_sge_{max_sge}, ring_{depth, max_sge, storage} {}
+  explicit ReceiveQueue(const Options& options);
 
   PdNumber domain() const { return domain_; }
-  std::uint32_t depth() const { return static_cast<std::uint32_t>(ring_.requests.size()); }
   std::uint32_t max_sge() const { return max_sge_; }
-  std::uint32_t posted() const { return posted_; }
-  /// How many requests have ever been taken.
-  std::uint64_t head() const { return head_; }
-  SlotCounter& slot_counter() { return slots_; }
+  SlotCounter& slots() { return slots_; }
 
-  Result<> post(const ibv_recv_wr& request);
-  /// Takes the oldest request. There must be one.
-  void take(Receive& receive, Notifier& notifier);
+  // The producer: the program.
+
+  OptionalMutex& producer_lock() { return producer_lock_; }
+  /// With that lock. Writes a WQE and the doorbell record, unless it must refuse the request.
+  [[nodiscard]] bool post(const ibv_recv_wr& request);
+  [[gnu::cold, gnu::noinline]] Result<> explain_refusal(const ibv_recv_wr& request) const;
+  /// Returns once each post has either reached the doorbell record, or will see the caller's
+  /// stores.
+  void synchronize_with_producer();
+
+  // The consumer: a worker, with its lock.
+
+  /// How many requests wait for a message.
+  std::uint32_t posted() const {
+    const std::uint64_t first = head();
+    return static_cast<std::uint32_t>(doorbell_.read() - first);
+  }
+  /// How many have ever been taken.
+  std::uint64_t head() const { return head_.load(std::memory_order_acquire); }
+  /// Takes the oldest request, if there is one.
+  bool take(Receive& receive, Notifier& notifier);
+  /// Takes it if `accept(wr_id, buffers)` agrees. Returns how many there were, or 0 if it took
+  /// none.
+  template <class Accept>
+  std::uint32_t take_if(Notifier& notifier, Accept accept);
   /// Forgets what is posted, without completions.
   void clear();
-  /// Moves the requests into `ring`, which gets the old storage in exchange.
-  Result<> resize(Ring& ring);
 
+  // An SRQ's attributes, from any thread.
+
+  ibv_srq_attr attributes() const;
+  /// Moves the requests into `ring`, which was made for `depth` and gets the old storage in
+  /// exchange.
+  Result<> resize(std::uint32_t depth, Ring& ring);
   /// Raises the limit event, once, when fewer than `limit` requests remain. Zero disarms it.
   void set_limit(std::uint32_t limit, EventTarget& target);
-  std::uint32_t limit() const { return limit_; }
+
+  /// In a forked child, where the holder of a lock may no longer exist.
+  void reset_after_fork() { producer_lock_.reset_after_fork(), consumer_lock_.reset_after_fork(); }
 
  private:
-  std::uint32_t slot(std::uint32_t nth) const;
-  std::span<ibv_sge> sges_at(const Ring& ring, std::uint32_t index) const {
-    return ring.sges.slice(std::size_t{index} * max_sge_, max_sge_);
-  }
-
   PdNumber domain_;
   std::uint32_t max_sge_;
+  std::uint32_t depth_;
   Ring ring_;
-  std::uint64_t head_ = 0;
-  std::uint32_t oldest_ = 0;
-  std::uint32_t posted_ = 0;
+  DoorbellRecord doorbell_;
   SlotCounter slots_;
+  OptionalMutex producer_lock_;
+
+  mutable OptionalMutex consumer_lock_;
+  std::atomic<std::uint64_t> head_ = 0;
   std::uint32_t limit_ = 0;
   EventTarget* limit_target_ = nullptr;
 };
+
+inline bool ReceiveQueue::post(const ibv_recv_wr& request) {
+  const std::uint64_t index = doorbell_.read();
+  const auto count = static_cast<std::uint32_t>(request.num_sge);
+  if (count > max_sge_ || (count > 0 && request.sg_list == nullptr) || slots_.used(index) >= depth_)
+      [[unlikely]]
+    return false;
+  ReceiveWqe& wqe = ring_[index];
+  wqe = {request.wr_id, count};
+  copy_sges({request.sg_list, count}, Ring::segments(wqe));
+  annotate_release(&doorbell_);
+  doorbell_.write(index + 1);
+  return true;
+}
+
+template <class Accept>
+std::uint32_t ReceiveQueue::take_if(Notifier& notifier, Accept accept) {
+  const std::scoped_lock lock{consumer_lock_};
+  const std::uint64_t head = head_.load(std::memory_order_relaxed);
+  const auto waiting = static_cast<std::uint32_t>(doorbell_.read() - head);
+  if (waiting == 0) return 0;
+  VERBENA_ASSERT(waiting <= depth_);
+  annotate_acquire(&doorbell_);
+  const ReceiveWqe& wqe = ring_[head];
+  if (!accept(wqe.wr_id, Sges{Ring::segments(wqe), wqe.sge_count})) return 0;
+  head_.store(head + 1, std::memory_order_release);
+  if (waiting <= limit_) [[unlikely]] {
+    limit_ = 0;
+    notifier.raise(*limit_target_, IBV_EVENT_SRQ_LIMIT_REACHED);
+  }
+  return waiting;
+}
 
 /// A receive queue, and the CQ in which its requests complete.
 struct ReceiveTarget {

@@ -4,35 +4,39 @@
 #include <bit>
 #include <utility>
 
-#include "base/c_enum.hpp"
 #include "base/psn.hpp"
 #include "protocol/verbs/names.hpp"
 
 namespace verbena {
 namespace {
 
-std::size_t stride_for(const ibv_qp_cap& capacity) {
-  const std::size_t inline_entries =
-      (capacity.max_inline_data + sizeof(ibv_sge) - 1) / sizeof(ibv_sge);
-  return std::max<std::size_t>(capacity.max_send_sge, inline_entries);
+std::uint32_t segments_for(const ibv_qp_cap& capacity) {
+  constexpr std::uint32_t kSize = sizeof(ibv_sge);
+  return std::max({capacity.max_send_sge, (capacity.max_inline_data + kSize - 1) / kSize, 1U});
 }
 
-Result<> store_binding(const ibv_send_wr& request, SendWqe& wqe) {
+unsigned unknown_window_access(const ibv_send_wr& request) {
+  return request.bind_mw.bind_info.mw_access_flags &
+         ~(kRemoteAccess | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_LOCAL_WRITE);
+}
+
+std::uint64_t length_of(Sges buffers) {
+  std::uint64_t length = 0;
+  for (const ibv_sge& sge : buffers) length += sge.length;
+  return length;
+}
+
+PostError store_binding(const ibv_send_wr& request, SendWqe& wqe) {
   const auto& [window, new_key, info] = request.bind_mw;
-  if (window == nullptr || (info.mr == nullptr && info.length != 0)) {
-    return refuse(EINVAL, "a bind needs bind_mw.mw and bind_mw.bind_info.mr");
-  }
-  if (const unsigned extra = info.mw_access_flags &
-                             ~(kRemoteAccess | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_LOCAL_WRITE)) {
-    return refuse(EINVAL, "a window does not take {}", access_names(extra));
-  }
+  if (window == nullptr || (info.mr == nullptr && info.length != 0)) return PostError::null_window;
+  if (unknown_window_access(request) != 0) return PostError::bad_window_access;
   wqe.binding = {.window = window->rkey,
                  .new_key = new_key,
                  .region = info.mr != nullptr ? info.mr->lkey : 0,
                  .access = info.mw_access_flags,
                  .address = info.addr,
                  .length = info.length};
-  return {};
+  return PostError::none;
 }
 
 }  // namespace
@@ -41,93 +45,115 @@ SendQueue::SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signal_a
                      std::pmr::memory_resource* storage)
     : type_{type},
       capacity_{capacity},
-      signal_all_{signal_all},
-      stride_{stride_for(capacity)},
-      wqes_{std::bit_ceil(capacity.max_send_wr), storage},
-      data_{wqes_.size() * stride_, storage} {}
+      added_flags_{signal_all ? unsigned{IBV_SEND_SIGNALED} : 0},
+      ring_{capacity.max_send_wr, segments_for(capacity), storage},
+      progress_{capacity.max_send_wr == 0 ? 0 : ring_.size(), storage} {}
 
-Result<> SendQueue::post(const ibv_send_wr& request) {
-  const auto opcode = number_in<std::uint32_t>(request.opcode);
-  if (!offers(type_, opcode)) {
-    return refuse(EINVAL, "{} QPs do not run {} ({})", name(type_), name(request.opcode), opcode);
-  }
-  if ((request.send_flags & IBV_SEND_IP_CSUM) != 0) {
-    return refuse(EOPNOTSUPP, "the device offloads no IP checksums; leave out IBV_SEND_IP_CSUM");
-  }
-  if (slots_.used() >= capacity_.max_send_wr) return refuse_full();
+// Posting
 
-  SendWqe& wqe = (*this)[tail_];
+PostError SendQueue::post(const ibv_send_wr& request) {
+  const std::uint64_t index = written_;
+  const ibv_wr_opcode opcode = request.opcode;
+  if ((request.send_flags & IBV_SEND_IP_CSUM) != 0) return PostError::checksum_offload;
+  if (slots_.used(index) >= capacity_.max_send_wr) return PostError::queue_full;
+
+  SendWqe& wqe = ring_[index];
   wqe.wr_id = request.wr_id;
-  wqe.opcode = request.opcode;
-  wqe.forced_status = IBV_WC_SUCCESS;
-  wqe.flags = request.send_flags | (signal_all_ ? IBV_SEND_SIGNALED : 0);
-  VERBENA_CHECK(store_buffers(request, wqe));
-  VERBENA_CHECK(store_target(request, wqe));
-  ++tail_;
-  slots_.take();
-  return {};
-}
-
-Result<> SendQueue::store_buffers(const ibv_send_wr& request, SendWqe& wqe) {
-  wqe.length = wqe.sge_count = 0;
-  if (!wqe.traits().sends_data) wqe.flags &= ~unsigned{IBV_SEND_INLINE};
-  if (wqe.traits().is_local) return {};
-
-  const auto count = static_cast<std::uint32_t>(request.num_sge);
-  if (count > std::max(capacity_.max_send_sge, wqe.has(IBV_SEND_INLINE) ? 1U : 0U)) {
-    return refuse(EINVAL, "num_sge is {}, but max_send_sge is {}; create the QP with more",
-                  request.num_sge, capacity_.max_send_sge);
-  }
-  if (count > 0 && request.sg_list == nullptr) return refuse(EINVAL, "sg_list is NULL");
-  const Sges buffers{request.sg_list, count};
-  for (const ibv_sge& sge : buffers) wqe.length += sge.length;
-
-  if (!wqe.has(IBV_SEND_INLINE)) {
-    wqe.sge_count = count;
-    std::ranges::copy(buffers, data(tail_).begin());
-    return {};
-  }
-  // An atomic write's operand always travels inline, in room that one scatter entry leaves.
-  const bool is_operand =
-      wqe.traits().is_word && wqe.length == sizeof(std::uint64_t) && stride_ > 0;
-  if (wqe.length > capacity_.max_inline_data && !is_operand) {
-    return refuse(EINVAL, "{} are inline, but max_inline_data is {}; create the QP with more",
-                  counted(wqe.length, "byte"), capacity_.max_inline_data);
-  }
-  Writer out{{reinterpret_cast<std::uint8_t*>(data(tail_).data()), wqe.length}};
-  for (const ibv_sge& sge : buffers) {
-    if (sge.length == 0) continue;
-    if (sge.addr == 0) return refuse(EINVAL, "inline data is at address 0");
-    out.put_bytes({reinterpret_cast<const std::uint8_t*>(sge.addr), sge.length});
-  }
-  return {};
-}
-
-Result<> SendQueue::store_target(const ibv_send_wr& request, SendWqe& wqe) const {
-  const bool invalidates = wqe.opcode == IBV_WR_SEND_WITH_INV || wqe.opcode == IBV_WR_LOCAL_INV;
-  wqe.trailer = invalidates ? request.invalidate_rkey : big_endian(request.imm_data);
+  wqe.opcode = opcode;
+  wqe.flags = request.send_flags | added_flags_;
+  wqe.trailer = big_endian(request.imm_data);
   wqe.srq_number = request.qp_type.xrc.remote_srqn;
+  wqe.remote.address = request.wr.rdma.remote_addr;
+  wqe.remote.rkey = request.wr.rdma.rkey;
+  PostError error = store_buffers(request, wqe);
+  // The opcodes up to a read name no more than the remote memory.
+  if (error == PostError::none && (opcode > IBV_WR_RDMA_READ || type_ == IBV_QPT_UD))
+    error = store_special_target(request, wqe);
+  if (error == PostError::none) written_ = index + 1;
+  return error;
+}
 
+PostError SendQueue::store_buffers(const ibv_send_wr& request, SendWqe& wqe) const {
+  const RequestTraits& traits = kRequestTraits[request.opcode];
+  const bool is_inline = (request.send_flags & IBV_SEND_INLINE) != 0 && traits.sends_data;
+  const auto count = traits.is_local ? 0 : static_cast<std::uint32_t>(request.num_sge);
+  if (count > capacity_.max_send_sge && (count > 1 || !is_inline)) return PostError::too_many_sges;
+  if (count > 0 && request.sg_list == nullptr) return PostError::null_sg_list;
+  if (is_inline) return store_inline({request.sg_list, count}, wqe);
+  wqe.sge_count = count;
+  wqe.length = copy_sges({request.sg_list, count}, Ring::segments(wqe));
+  return PostError::none;
+}
+
+PostError SendQueue::store_inline(Sges buffers, SendWqe& wqe) const {
+  const std::uint64_t length = length_of(buffers);
+  // An atomic write's operand always travels inline, in room that one scatter entry leaves.
+  if (length > capacity_.max_inline_data &&
+      !(wqe.traits().is_word && length == sizeof(std::uint64_t)))
+    return PostError::inline_too_long;
+  wqe.sge_count = 0;
+  wqe.length = length;
+  auto* to = reinterpret_cast<std::uint8_t*>(Ring::segments(wqe));
+  for (const auto [address, size, key] : buffers) {
+    if (size == 0) continue;
+    if (address == 0) return PostError::inline_at_null;
+    copy_bytes({reinterpret_cast<const std::uint8_t*>(address), size},
+               std::exchange(to, to + size));
+  }
+  return PostError::none;
+}
+
+PostError SendQueue::store_special_target(const ibv_send_wr& request, SendWqe& wqe) const {
+  if (wqe.opcode == IBV_WR_SEND_WITH_INV || wqe.opcode == IBV_WR_LOCAL_INV)
+    wqe.trailer = request.invalidate_rkey;
+  if (wqe.opcode == IBV_WR_BIND_MW) return store_binding(request, wqe);
   if (type_ == IBV_QPT_UD) {
     const auto& [handle, qpn, qkey] = request.wr.ud;
-    if (handle == nullptr) return refuse(EINVAL, "wr.ud.ah is NULL; make one with ibv_create_ah");
+    if (handle == nullptr) return PostError::null_ah;
     wqe.datagram = {static_cast<const AddressHandle*>(handle)->av, qpn & kMax24Bits, qkey};
-  } else if (wqe.opcode == IBV_WR_BIND_MW) {
-    return store_binding(request, wqe);
   } else if (wqe.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
     const auto& atomic = request.wr.atomic;
     wqe.remote = {atomic.remote_addr, atomic.rkey, atomic.compare_add, atomic.swap};
-  } else {
-    wqe.remote = {request.wr.rdma.remote_addr, request.wr.rdma.rkey, 0, 0};
   }
-  return {};
+  return PostError::none;
 }
 
-Result<> SendQueue::refuse_full() const {
-  const auto pending = static_cast<std::uint32_t>(tail_ - head_);
+// Refusals
+
+Result<> SendQueue::explain(PostError error, const ibv_send_wr& request) const {
+  switch (error) {
+    case PostError::checksum_offload:
+      return refuse(EOPNOTSUPP, "the device offloads no IP checksums; leave out IBV_SEND_IP_CSUM");
+    case PostError::too_many_sges:
+      return refuse(EINVAL, "num_sge is {}, but max_send_sge is {}; create the QP with more",
+                    request.num_sge, capacity_.max_send_sge);
+    case PostError::null_sg_list:
+      return refuse(EINVAL, "sg_list is NULL");
+    case PostError::inline_too_long:
+      return refuse(
+          EINVAL, "{} are inline, but max_inline_data is {}; create the QP with more",
+          counted(length_of({request.sg_list, static_cast<std::size_t>(request.num_sge)}), "byte"),
+          capacity_.max_inline_data);
+    case PostError::inline_at_null:
+      return refuse(EINVAL, "inline data is at address 0");
+    case PostError::null_ah:
+      return refuse(EINVAL, "wr.ud.ah is NULL; make one with ibv_create_ah");
+    case PostError::null_window:
+      return refuse(EINVAL, "a bind needs bind_mw.mw and bind_mw.bind_info.mr");
+    case PostError::bad_window_access:
+      return refuse(EINVAL, "a window does not take {}",
+                    access_names(unknown_window_access(request)));
+    default:
+      return explain_full();
+  }
+}
+
+Result<> SendQueue::explain_full() const {
+  const auto pending = static_cast<std::uint32_t>(written_ - head_);
+  const auto finished = static_cast<std::uint32_t>(head_ - reported_);
   const std::uint32_t used = capacity_.max_send_wr;
-  std::uint32_t unsignaled = silent_;
-  for (std::uint64_t index = head_; index != tail_; ++index)
+  std::uint32_t unsignaled = finished;
+  for (std::uint64_t index = head_; index != written_; ++index)
     unsignaled += (*this)[index].has(IBV_SEND_SIGNALED) ? 0U : 1U;
   if (used > 0 && unsignaled == used) {
     return refuse(ENOMEM,
@@ -139,30 +165,12 @@ Result<> SendQueue::refuse_full() const {
       ENOMEM,
       "the send queue is full: of its {}, {} are in progress, {} finished unsignaled and "
       "{} wait to be polled; a slot is free once its completion, or a later one, is polled",
-      counted(used, "slot"), pending, silent_, used - pending - silent_);
-}
-
-void SendQueue::unpost(std::uint32_t count) {
-  tail_ -= count;
-  slots_.give_back(count);
-}
-
-std::optional<Completion> SendQueue::complete(ibv_wc_status status) {
-  const SendWqe& wqe = (*this)[head_++];
-  ++silent_;
-  if (status == IBV_WC_SUCCESS && !wqe.has(IBV_SEND_SIGNALED)) return std::nullopt;
-  return Completion{.wc = {.wr_id = wqe.wr_id,
-                           .status = status,
-                           .opcode = wqe.traits().completes_as,
-                           .byte_len = static_cast<std::uint32_t>(wqe.length)},
-                    .queue = &slots_,
-                    .slots = std::exchange(silent_, 0)};
+      counted(used, "slot"), pending, finished, used - pending - finished);
 }
 
 void SendQueue::clear() {
-  slots_.give_back(slots_.used());
-  head_ = tail_;
-  silent_ = 0;
+  slots_.free_discarded(slots_used());
+  head_ = tail_ = reported_ = written_;
 }
 
 }  // namespace verbena

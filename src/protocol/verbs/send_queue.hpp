@@ -1,59 +1,105 @@
 #pragma once
 
-#include <optional>
-
 #include "protocol/verbs/completion_queue.hpp"
-#include "protocol/verbs/dma.hpp"
 #include "protocol/verbs/work_request.hpp"
+#include "protocol/verbs/wqe_ring.hpp"
 
 namespace verbena {
 
-/// The requests that a queue pair has yet to complete. The engine's lock guards it.
-/// Requests have running indexes: `head() <= index < tail()`.
+/// Why a send request cannot be posted.
+enum class PostError : std::uint8_t {
+  none,
+  not_in_rts,
+  bad_opcode,
+  too_many_read_sges,
+  checksum_offload,
+  queue_full,
+  too_many_sges,
+  null_sg_list,
+  inline_too_long,
+  inline_at_null,
+  null_ah,
+  null_window,
+  bad_window_access,
+};
+
+/// What the transport keeps beside a send WQE, which it never writes to.
+struct WqeProgress {
+  std::uint64_t first;  ///< Its place, in packets since the queue pair began to send.
+  std::uint32_t packets;
+  std::uint32_t part_packets;   ///< A long read is asked for in parts of this size.
+  ibv_wc_status forced_status;  ///< What a fault rule makes it end in.
+};
+
+/// A ring of send WQEs and a doorbell record. The producer writes both, and the transport sees a
+/// WQE once it has fetched the record. The worker's lock guards the two sides, since the thread
+/// that posts goes on to send. Requests have running indexes: `head() <= index < tail()`.
 class SendQueue {
  public:
   SendQueue(ibv_qp_type type, const ibv_qp_cap& capacity, bool signal_all,
             std::pmr::memory_resource* storage);
 
-  std::uint64_t head() const { return head_; }
-  std::uint64_t tail() const { return tail_; }
-  std::uint32_t slots_used() const { return slots_.used(); }
-  bool empty() const { return head_ == tail_; }
-  SendWqe& operator[](std::uint64_t index) const { return wqes_[index & (wqes_.size() - 1)]; }
-  Sges buffers(std::uint64_t index) const { return data(index).first((*this)[index].sge_count); }
-  Bytes inline_data(std::uint64_t index) const {
-    return {reinterpret_cast<const std::uint8_t*>(data(index).data()), (*this)[index].length};
+  // The producer
+
+  /// Writes a WQE, for an opcode that the QP offers.
+  PostError post(const ibv_send_wr& request);
+  [[gnu::cold, gnu::noinline]] Result<> explain(PostError error, const ibv_send_wr& request) const;
+  void ring_doorbell() { doorbell_.write(written_); }
+  /// Takes back what has been written since the doorbell was last rung.
+  void roll_back() { written_ = doorbell_.read(); }
+  std::uint32_t slots_used() const { return slots_.used(written_); }
+
+  // The consumer
+
+  void fetch() {
+    for (const std::uint64_t end = doorbell_.read(); tail_ != end; ++tail_)
+      progress(tail_).forced_status = IBV_WC_SUCCESS;
   }
 
-  Result<> post(const ibv_send_wr& request);
-  /// Takes back the newest requests, which nothing has looked at yet.
-  void unpost(std::uint32_t count);
+  std::uint64_t head() const { return head_; }
+  std::uint64_t tail() const { return tail_; }
+  bool empty() const { return head_ == tail_; }
+  const SendWqe& operator[](std::uint64_t index) const { return ring_[index]; }
+  WqeProgress& progress(std::uint64_t index) const { return progress_[index & (ring_.size() - 1)]; }
 
-  /// Removes the oldest request. If it was signaled or has failed, returns its completion, which
-  /// will free its slot and those of the silent requests before it.
-  std::optional<Completion> complete(ibv_wc_status status);
+  static Sges buffers(const SendWqe& wqe) { return {Ring::segments(wqe), wqe.sge_count}; }
+  static Bytes inline_data(const SendWqe& wqe) {
+    return {reinterpret_cast<const std::uint8_t*>(Ring::segments(wqe)), wqe.length};
+  }
 
+  /// Removes the oldest request, and returns it. Its slot stays taken.
+  const SendWqe& pop() {
+    VERBENA_ASSERT(!empty());
+    return ring_[head_++];
+  }
+  /// How many slots a completion of that request frees: its own, and the unsignaled ones before it.
+  std::uint32_t take_unreported() {
+    return static_cast<std::uint32_t>(head_ - std::exchange(reported_, head_));
+  }
+  SlotCounter& slots() { return slots_; }
   /// Forgets all requests. Their completions must have been purged.
   void clear();
 
  private:
-  std::span<ibv_sge> data(std::uint64_t index) const {
-    return data_.slice((index & (wqes_.size() - 1)) * stride_, stride_);
-  }
-  Result<> store_buffers(const ibv_send_wr& request, SendWqe& wqe);
-  Result<> store_target(const ibv_send_wr& request, SendWqe& wqe) const;
-  [[gnu::cold]] Result<> refuse_full() const;
+  using Ring = WqeRing<SendWqe>;
+
+  PostError store_buffers(const ibv_send_wr& request, SendWqe& wqe) const;
+  PostError store_inline(Sges buffers, SendWqe& wqe) const;
+  [[gnu::noinline]] PostError store_special_target(const ibv_send_wr& request, SendWqe& wqe) const;
+  Result<> explain_full() const;
 
   ibv_qp_type type_;
   ibv_qp_cap capacity_;
-  bool signal_all_;
-  std::size_t stride_;  ///< The room beside each request, in scatter entries.
-  Buffer<SendWqe> wqes_;
-  Buffer<ibv_sge> data_;
+  unsigned added_flags_;
+  Ring ring_;
+  DoorbellRecord doorbell_;
+  SlotCounter slots_;
+  std::uint64_t written_ = 0;
+
+  Buffer<WqeProgress> progress_;
   std::uint64_t head_ = 0;
   std::uint64_t tail_ = 0;
-  std::uint32_t silent_ = 0;  ///< Finished without a completion, and still holding their slots.
-  SlotCounter slots_;
+  std::uint64_t reported_ = 0;  ///< A completion covers the requests before this one.
 };
 
 }  // namespace verbena

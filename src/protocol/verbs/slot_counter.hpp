@@ -5,17 +5,32 @@
 
 namespace verbena {
 
-/// How full a work queue is. As on a card, a slot is taken by posting and given back by polling.
-/// take() runs under the engine's lock; give_back() runs on any thread that polls.
+/// How full a work queue is. As on a card, a slot is taken by posting and freed by polling.
 class SlotCounter {
  public:
-  std::uint32_t used() const { return taken_ - given_back_.load(std::memory_order_relaxed); }
-  void take() { ++taken_; }
-  void give_back(std::uint32_t slots) { given_back_.fetch_add(slots, std::memory_order_relaxed); }
+  /// `is_shared`: its completions go to several CQs, as an SRQ's may.
+  explicit SlotCounter(bool is_shared = false) : is_shared_{is_shared} {}
+
+  /// Of the `posted` requests that there have ever been.
+  std::uint32_t used(std::uint64_t posted) const {
+    return static_cast<std::uint32_t>(posted) - polled_.load(std::memory_order_acquire) -
+           discarded_.load(std::memory_order_acquire);
+  }
+
+  /// From the thread that is polling the CQ.
+  void free_polled(std::uint32_t slots) {
+    if (is_shared_) return free_discarded(slots);
+    polled_.store(polled_.load(std::memory_order_relaxed) + slots, std::memory_order_release);
+  }
+  /// From any thread, for requests that the program will never see complete.
+  void free_discarded(std::uint32_t slots) {
+    discarded_.fetch_add(slots, std::memory_order_release);
+  }
 
  private:
-  std::uint32_t taken_ = 0;
-  std::atomic<std::uint32_t> given_back_ = 0;
+  std::atomic<std::uint32_t> polled_ = 0;
+  std::atomic<std::uint32_t> discarded_ = 0;
+  bool is_shared_;
 };
 
 }  // namespace verbena

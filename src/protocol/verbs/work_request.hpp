@@ -13,14 +13,14 @@ struct AddressHandle : ibv_ah {
 };
 
 /// One row for each opcode of a send request.
-struct RequestTraits {
+struct alignas(16) RequestTraits {
   enum Services : std::uint8_t { none, reliable, connected, all };
 
   Services services = none;
   ibv_wc_opcode completes_as = IBV_WC_SEND;
   bool sends_data = false;     ///< Its buffers are read, so they may be inline.
   bool takes_receive = false;  ///< It uses up a receive request at the peer.
-  bool is_rd_atomic = false;   ///< It has a response of its own, and counts against the read depth.
+  bool is_rd_atomic = false;   ///< It has its own response, and counts against max_rd_atomic.
   bool is_word = false;        ///< It moves exactly eight bytes.
   bool is_local = false;       ///< It sends nothing.
 };
@@ -63,7 +63,7 @@ constexpr bool offers(ibv_qp_type type, std::uint32_t opcode) {
   return kRequestTraits[opcode].services >= needed;
 }
 
-/// A send request in its queue. Its scatter list or inline data lies beside it.
+/// A send request in its ring. Its scatter list or inline data follows it.
 struct SendWqe {
   struct Remote {
     std::uint64_t address;
@@ -76,27 +76,20 @@ struct SendWqe {
     Qpn qpn;
     std::uint32_t qkey;
   };
-  /// Where the requester has placed it, in packets since the queue pair began to send.
-  struct Placement {
-    std::uint64_t first;
-    std::uint32_t packets;
-    std::uint32_t part_packets;  ///< A long read is asked for in parts of this size.
-  };
 
   std::uint64_t wr_id;
   std::uint64_t length;
   ibv_wr_opcode opcode;
   unsigned flags;
-  std::uint32_t sge_count;
-  std::uint32_t trailer;  ///< Immediate data in host order, or the key to invalidate.
+  std::uint32_t sge_count;  ///< Zero if its data is inline.
+  std::uint32_t trailer;    ///< Immediate data in host order, or the key to invalidate.
   std::uint32_t srq_number;
-  ibv_wc_status forced_status;  ///< What a fault rule makes it end in.
+
   union {
     Remote remote;
     Datagram datagram;
     WindowBinding binding;
   };
-  Placement placement;
 
   const RequestTraits& traits() const { return kRequestTraits[opcode]; }
   bool has(ibv_send_flags flag) const { return (flags & flag) != 0; }

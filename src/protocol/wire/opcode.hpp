@@ -39,12 +39,13 @@ inline constexpr std::uint8_t kCnpOpcode = 0x81;
 inline constexpr unsigned kCnpFillerSize = 16;
 
 /// One row for each opcode. Which headers follow the BTH, and their size, is derived from it.
-struct OpcodeTraits {
+struct alignas(16) OpcodeTraits {
   Operation operation = Operation::none;  ///< none: not an opcode we accept.
   Position position = Position::only;
   Trailer trailer = Trailer::none;
   Service service = Service::rc;
   bool deth = false, xrceth = false, reth = false, atomic_eth = false, aeth = false;
+  bool has_payload = false;
   std::uint8_t header_size = 0;
 
   constexpr bool first() const { return position == Position::first || position == Position::only; }
@@ -58,11 +59,6 @@ struct OpcodeTraits {
   constexpr bool is_one_sided() const {
     return operation >= Operation::write && operation <= Operation::atomic_write &&
            !takes_receive();
-  }
-  constexpr bool has_payload() const {
-    using enum Operation;
-    return operation == send || operation == write || operation == atomic_write ||
-           operation == read_response;
   }
 };
 
@@ -109,6 +105,8 @@ constexpr OpcodeTraits in_service(OpcodeTraits row, Service service) {
   row.reth = (operation == write && row.first()) || operation == read || operation == atomic_write;
   row.atomic_eth = operation == compare_swap || operation == fetch_add;
   row.aeth = row.is_response() && row.position != Position::middle;
+  row.has_payload = operation == send || operation == write || operation == atomic_write ||
+                    operation == read_response;
   row.header_size = static_cast<std::uint8_t>(
       kBthSize + (row.deth ? 8 : 0) + (row.xrceth ? 4 : 0) + (row.reth ? 16 : 0) +
       (row.atomic_eth ? 28 : 0) + (row.aeth ? 4 : 0) + (operation == atomic_acknowledge ? 8 : 0) +

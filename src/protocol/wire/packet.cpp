@@ -15,7 +15,7 @@ constexpr uint8_t kVersionMask = 0x0F;
 constexpr uint32_t kBecnBit = 1U << 30;
 constexpr uint32_t kAckRequestBit = 1U << 31;
 
-void parse_extensions(Reader& in, const OpcodeTraits& traits, Header& header) {
+[[gnu::noinline]] void parse_extensions(Reader in, const OpcodeTraits& traits, Header& header) {
   if (traits.deth) {
     header.qkey = in.take<uint32_t>();
     header.source = in.take<uint32_t>() & kMax24Bits;
@@ -82,7 +82,7 @@ tl::expected<void, ParseError> parse_header(Bytes bytes, Header& header) {
   const auto sequence = in.take<uint32_t>();
   header.ack_requested = (sequence & kAckRequestBit) != 0;
   header.psn = Psn{sequence};
-  parse_extensions(in, traits, header);
+  if (traits.header_size > kBthSize) parse_extensions(in, traits, header);
   return {};
 }
 
@@ -91,7 +91,7 @@ tl::expected<void, ParseError> parse(Bytes bytes, Packet& packet) {
   const OpcodeTraits& traits = packet.header.traits();
   const Bytes padded = bytes.subspan(traits.header_size);
   const unsigned pad = bytes[1] >> kPaddingShift & 3;
-  if (padded.size() % 4 != 0 || padded.size() < pad || (!padded.empty() && !traits.has_payload())) {
+  if (padded.size() % 4 != 0 || padded.size() < pad || (!padded.empty() && !traits.has_payload)) {
     return tl::unexpected{ParseError::bad_length};
   }
   packet.payload = padded.first(padded.size() - pad);
@@ -108,7 +108,7 @@ void encode(const Header& header, uint32_t payload_size, MutableBytes out) {
   writer.put<uint16_t>(header.pkey);
   writer.put<uint32_t>((header.becn ? kBecnBit : 0) | header.destination);
   writer.put<uint32_t>((header.ack_requested ? kAckRequestBit : 0) | header.psn.value());
-  encode_extensions(writer, header.traits(), header);
+  if (header.traits().header_size > kBthSize) encode_extensions(writer, header.traits(), header);
 }
 
 Packet gso_segment(const Packet& gso_packet, uint32_t nth) {

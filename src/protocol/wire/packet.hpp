@@ -46,13 +46,16 @@ struct Header {
 
 /// A packet that has arrived. Its payload is valid until the link is asked for more.
 ///
-/// The local link carries GSO packets: one header in front of what a wire would cut into several
-/// packets. A GSO packet takes up as many PSNs as those packets would.
+/// The local link carries GSO packets, as Linux calls them: one header in front of what a wire
+/// would cut into several packets. One takes up as many PSNs as those packets would.
 struct Packet {
   Header header;
   Bytes payload;
   const AddressVector* av = nullptr;
   std::uint32_t gso_size = 0;  ///< The sender's path MTU if this is a GSO packet; otherwise 0.
+  Qpn link_ack_to = 0;         ///< The requester, if it has asked for a link ACK; otherwise 0.
+  /// Packets with the same id have the same address vector. Zero if the link does not keep track.
+  std::uint64_t av_id = 0;
 
   std::uint32_t size() const { return static_cast<std::uint32_t>(payload.size()); }
 
@@ -69,12 +72,20 @@ struct OutPacket {
   const AddressVector* av = nullptr;
   std::uint32_t mtu = 0;
   bool is_corrupt = false;  ///< It is to arrive with a wrong ICRC.
+  /// If not zero, the link is to tell this QP whether the responder executed the packet. That is a
+  /// link ACK, and takes the place of an ACK packet.
+  Qpn link_ack_to = 0;
   GatherList payload;
 };
 
 /// How many PSNs `bytes` take up at a path MTU, which is a power of two. Nothing still takes one.
 constexpr std::uint32_t packet_count(std::uint32_t bytes, std::uint32_t mtu) {
   return bytes == 0 ? 1 : ((bytes - 1) >> std::countr_zero(mtu)) + 1;
+}
+
+/// The last PSN that a packet takes up.
+inline Psn last_psn(const OutPacket& packet) {
+  return packet.header.psn + (packet_count(packet.payload.size(), packet.mtu) - 1);
 }
 
 /// The `nth` of the packets that a wire would carry in place of a GSO packet.

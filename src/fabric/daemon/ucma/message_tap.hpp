@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "lab/faults/tap.hpp"
 #include "protocol/cm/connection.hpp"
 
@@ -22,7 +24,12 @@ class MessageTap {
 
   faults::Injector injector;
   std::uint32_t messages_lost = 0;
-  std::string last_loss;  ///< The rule.
+  std::string last_loss;  ///< The rule, while it is in force.
+
+  void adopt(const faults::Rules& rules) {
+    injector.adopt(rules);
+    if (!injector.has_rule(last_loss)) last_loss.clear();
+  }
 
   /// Before any message has passed.
   void record_in(std::shared_ptr<faults::Recorder> recorder);

@@ -20,14 +20,14 @@ std::size_t Stream::receive(MutableBytes bytes) {
       break;
     }
     used += frame->size;
-    if (const Outcome outcome = handle(frame->message); !outcome)
-      fail_with_terminate(outcome.error(), frame->message);
-    has_heard_ = may_speak_ = true;
+    if (const MessageResult handled = handle(frame->message); !handled)
+      fail_with_terminate(handled.error(), frame->message);
+    has_received_ = may_send_ = true;
   }
   return bytes.size();
 }
 
-Stream::Outcome Stream::handle(Bytes message) {
+Stream::MessageResult Stream::handle(Bytes message) {
   const auto header = Header::parse(message);
   if (!header)
     return tl::unexpected{
@@ -35,7 +35,7 @@ Stream::Outcome Stream::handle(Bytes message) {
   const Bytes payload = message.subspan(header->size());
   qp_.count(Counter::packets_received);
   qp_.count(Counter::wire_packets_received);
-  if (header->opcode == Opcode::terminate) return handle_terminate(payload), Outcome{};
+  if (header->opcode == Opcode::terminate) return handle_terminate(payload), MessageResult{};
   if (!header->is_tagged() && header->sequence_number != next_in_[header->queue()]) {
     return tl::unexpected{
         TerminateError{Cause::bad_sequence_number, "a message is out of sequence"}};
@@ -48,21 +48,22 @@ Stream::Outcome Stream::handle(Bytes message) {
   return handle_send(*header, payload);
 }
 
-Stream::TerminateError Stream::denied(const Error& refusal, bool is_tagged) {
-  switch (refusal.code) {
+Stream::TerminateError Stream::denied(const Error& error, bool is_tagged) {
+  switch (error.code) {
     case ENOENT:
-      return {is_tagged ? Cause::tagged_invalid_stag : Cause::invalid_stag, refusal.reason};
+      return {is_tagged ? Cause::tagged_invalid_stag : Cause::invalid_stag, error.reason};
     case ERANGE:
-      return {is_tagged ? Cause::tagged_out_of_bounds : Cause::out_of_bounds, refusal.reason};
+      return {is_tagged ? Cause::tagged_out_of_bounds : Cause::out_of_bounds, error.reason};
     case EXDEV:
-      return {is_tagged ? Cause::tagged_foreign_stag : Cause::foreign_stag, refusal.reason};
+      return {is_tagged ? Cause::tagged_foreign_stag : Cause::foreign_stag, error.reason};
     default:
-      return {Cause::no_access, refusal.reason};
+      return {Cause::no_access, error.reason};
   }
 }
 
-Stream::Outcome Stream::handle_send(const Header& header, Bytes payload) {
-  if (!has_heard_ && !is_initiator_ && ready_ == wire::mpa::kBySend && payload.empty()) return {};
+Stream::MessageResult Stream::handle_send(const Header& header, Bytes payload) {
+  if (!has_received_ && !is_initiator_ && ready_ == wire::mpa::kBySend && payload.empty())
+    return {};
   if (header.offset != received_)
     return tl::unexpected{TerminateError{Cause::bad_offset, "a send has a gap in it"}};
   const Receive* const receive = qp_.claim_receive(0);
@@ -101,22 +102,22 @@ Stream::Outcome Stream::handle_send(const Header& header, Bytes payload) {
   return {};
 }
 
-Stream::Outcome Stream::handle_write(const Header& header, Bytes payload) {
+Stream::MessageResult Stream::handle_write(const Header& header, Bytes payload) {
   const ibv_sge target{header.offset, static_cast<std::uint32_t>(payload.size()), header.stag};
   const auto stored =
       qp_.dma.scatter({&target, 1}, 0, payload, {qp_.domain, qp_.number, IBV_ACCESS_REMOTE_WRITE});
   if (!stored) return tl::unexpected{denied(stored.error(), true)};
   has_served_ = true;
-  const bool only_says_ready = !has_heard_ && payload.empty();
+  const bool only_says_ready = !has_received_ && payload.empty();
   if (header.is_last && !only_says_ready) qp_.count(Counter::requests_served);
   return {};
 }
 
-Stream::Outcome Stream::handle_read_request(const Header& header, Bytes payload) {
+Stream::MessageResult Stream::handle_read_request(const Header& header, Bytes payload) {
   const auto request = wire::rdmap::ReadRequest::parse(payload);
   if (!request || !header.is_last || header.offset != 0)
     return tl::unexpected{TerminateError{Cause::bad_offset, "a read request is not whole"}};
-  const bool only_says_ready = !has_heard_ && request->size == 0;
+  const bool only_says_ready = !has_received_ && request->size == 0;
   if (peers_reads_.size() >= qp_.attributes.max_dest_rd_atomic && !only_says_ready) {
     return tl::unexpected{TerminateError{
         Cause::no_buffer, text("the peer has more reads outstanding than the {} agreed; raise "
@@ -135,12 +136,12 @@ Stream::Outcome Stream::handle_read_request(const Header& header, Bytes payload)
   return {};
 }
 
-Stream::Outcome Stream::handle_read_response(const Header& header, Bytes payload) {
+Stream::MessageResult Stream::handle_read_response(const Header& header, Bytes payload) {
   if (our_reads_.empty())
     return tl::unexpected{
         TerminateError{Cause::unexpected_opcode, "a read response came for no read"}};
-  SendWqe& wqe = qp_.sends[our_reads_.front()];
-  const Sges sink = qp_.sends.buffers(our_reads_.front());
+  const SendWqe& wqe = qp_.sends[our_reads_.front()];
+  const Sges sink = SendQueue::buffers(wqe);
   const std::uint64_t size = read_so_far_ + payload.size();
   if (size > wqe.length || (header.is_last && size != wqe.length) ||
       (!payload.empty() &&
@@ -153,7 +154,7 @@ Stream::Outcome Stream::handle_read_response(const Header& header, Bytes payload
   if (!stored) return tl::unexpected{denied(stored.error(), true)};
   read_so_far_ = header.is_last ? 0 : static_cast<std::uint32_t>(size);
   if (!header.is_last) return {};
-  wqe.placement.first = 0;
+  qp_.sends.progress(our_reads_.front()).first = 0;
   our_reads_.pop_front();
   complete_finished();
   return {};

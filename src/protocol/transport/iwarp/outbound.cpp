@@ -6,9 +6,9 @@ namespace {
 
 using wire::rdmap::Opcode;
 
-/// A request's placement here is where in the stream it is done. A read is done when it is
+/// A request's place here is where in the stream it is done. A read is done when it is
 /// answered.
-constexpr std::uint64_t kAwaitingAnswer = UINT64_MAX;
+constexpr std::uint64_t kAwaitingResponse = UINT64_MAX;
 
 /// Nothing checks the key of an empty message, but some cards refuse zero.
 constexpr std::uint32_t kDummyStag = 1;
@@ -52,9 +52,9 @@ std::size_t Stream::produce(MutableBytes room) {
       qp_.count(Counter::wire_packets_sent);
     }
     if (cursor_ != request) {
-      SendWqe& finished = qp_.sends[request];
-      finished.placement.first =
-          finished.traits().is_rd_atomic ? kAwaitingAnswer : produced_ + used;
+      const SendWqe& finished = qp_.sends[request];
+      qp_.sends.progress(request).first =
+          finished.traits().is_rd_atomic ? kAwaitingResponse : produced_ + used;
     }
     if (used > 0 && aligns_frames()) break;
   }
@@ -70,7 +70,7 @@ void Stream::on_written(std::size_t size) {
 
 void Stream::complete_finished() {
   if (!qp_.can_send()) return;
-  while (qp_.sends.head() != cursor_ && qp_.sends[qp_.sends.head()].placement.first <= written_)
+  while (qp_.sends.head() != cursor_ && qp_.sends.progress(qp_.sends.head()).first <= written_)
     qp_.complete_send();
   if (!failure_at_cursor_ || qp_.sends.head() != cursor_) return;
   terminate(Cause::local_catastrophe, {});
@@ -101,11 +101,11 @@ std::size_t Stream::put(const Header& header, MutableBytes out) const {
 std::size_t Stream::make_message(MutableBytes out) {
   payload_.clear();
   if (!pending_terminate_.empty()) {
-    const auto words = std::exchange(pending_terminate_, {});
-    payload_.append(words);
+    const auto terminate_payload = std::exchange(pending_terminate_, {});
+    payload_.append(terminate_payload);
     return put({.opcode = Opcode::terminate, .sequence_number = 1}, out);
   }
-  if (qp_.state() != IBV_QPS_RTS || !may_speak_) return 0;
+  if (qp_.state() != IBV_QPS_RTS || !may_send_) return 0;
   if (is_initiator_ && std::exchange(ready_, wire::mpa::kNone) == wire::mpa::kByWrite) {
     return put({.opcode = Opcode::write, .stag = kDummyStag}, out);
   }
@@ -135,13 +135,13 @@ std::size_t Stream::make_response(MutableBytes out) {
 
 std::size_t Stream::make_request(MutableBytes out) {
   if (cursor_ == qp_.sends.tail() || failure_at_cursor_) return 0;
-  SendWqe& wqe = qp_.sends[cursor_];
+  const SendWqe& wqe = qp_.sends[cursor_];
   const bool is_read = wqe.traits().is_rd_atomic;
   if (sent_ == 0 && !our_reads_.empty() &&
       (wqe.has(IBV_SEND_FENCE) || (is_read && our_reads_.size() >= qp_.attributes.max_rd_atomic))) {
     return 0;
   }
-  auto made = (sent_ == 0 ? start_request(qp_, wqe) : WqeResult{})
+  auto made = (sent_ == 0 ? start_request(qp_, cursor_) : WqeResult{})
                   .and_then([&]() -> tl::expected<std::size_t, CompletionError> {
                     if (wqe.traits().is_local) return 0;
                     return is_read ? make_read_request(wqe, out) : make_segment(wqe, out);
@@ -151,9 +151,9 @@ std::size_t Stream::make_request(MutableBytes out) {
   return made.value_or(0);
 }
 
-tl::expected<std::size_t, CompletionError> Stream::make_read_request(SendWqe& wqe,
+tl::expected<std::size_t, CompletionError> Stream::make_read_request(const SendWqe& wqe,
                                                                      MutableBytes out) {
-  const Sges buffers = qp_.sends.buffers(cursor_);
+  const Sges buffers = SendQueue::buffers(wqe);
   const ibv_sge sink = buffers.empty() ? ibv_sge{.lkey = kDummyStag} : buffers[0];
   if (sink.length > 0) {
     // The response is a write like any other, so its place must be open to the peer.
@@ -174,12 +174,13 @@ tl::expected<std::size_t, CompletionError> Stream::make_read_request(SendWqe& wq
       out);
 }
 
-tl::expected<std::size_t, CompletionError> Stream::make_segment(SendWqe& wqe, MutableBytes out) {
+tl::expected<std::size_t, CompletionError> Stream::make_segment(const SendWqe& wqe,
+                                                                MutableBytes out) {
   Header header{.opcode = opcode_for(wqe),
                 .offset = sent_,
                 .sequence_number = next_out_[wire::rdmap::kSends]};
   const auto size = segment_of(wqe.length - sent_, header.size());
-  VERBENA_CHECK(gather_segment(qp_, cursor_, {sent_, size}, payload_));
+  VERBENA_CHECK(gather_segment(qp_, wqe, {sent_, size}, payload_));
   header.is_last = sent_ + size == wqe.length;
   if (header.is_tagged()) {
     header.stag = wqe.remote.rkey;

@@ -10,7 +10,7 @@ namespace verbena::iwarp {
 
 /// An iWARP queue pair's side of its TCP connection, without the socket: bytes go in and come out.
 /// TCP does the retrying, so a send or write is complete once TCP has taken it, and any error ends
-/// the connection with a Terminate message. The engine's lock guards it.
+/// the connection with a Terminate message. Its worker's lock guards it.
 class Stream {
  public:
   /// `segment_size` is TCP's, which no frame may exceed. `peer` names the other end for a person.
@@ -34,7 +34,7 @@ class Stream {
   /// The connection has ended. `is_orderly`: between messages, with a FIN.
   void on_closed(bool is_orderly, std::string_view cause);
   /// Lets it send although it has heard nothing.
-  void end_silence() { may_speak_ = true; }
+  void start_sending() { may_send_ = true; }
   /// Whether a Terminate message has been sent, is due or has come.
   bool is_terminated() const { return is_terminated_; }
 
@@ -48,14 +48,14 @@ class Stream {
     /// Set if the claimed receive is to complete with it.
     ibv_wc_status receive_status = IBV_WC_SUCCESS;
   };
-  using Outcome = tl::expected<void, TerminateError>;
+  using MessageResult = tl::expected<void, TerminateError>;
 
   // inbound.cpp
-  Outcome handle(Bytes message);
-  Outcome handle_send(const Header& header, Bytes payload);
-  Outcome handle_write(const Header& header, Bytes payload);
-  Outcome handle_read_request(const Header& header, Bytes payload);
-  Outcome handle_read_response(const Header& header, Bytes payload);
+  MessageResult handle(Bytes message);
+  MessageResult handle_send(const Header& header, Bytes payload);
+  MessageResult handle_write(const Header& header, Bytes payload);
+  MessageResult handle_read_request(const Header& header, Bytes payload);
+  MessageResult handle_read_response(const Header& header, Bytes payload);
   void handle_terminate(Bytes payload);
   void fail_with_terminate(const TerminateError& error, Bytes offending_message);
   static TerminateError denied(const Error& refusal, bool is_tagged);
@@ -64,8 +64,9 @@ class Stream {
   std::size_t make_message(MutableBytes out);
   std::size_t make_response(MutableBytes out);
   std::size_t make_request(MutableBytes out);
-  tl::expected<std::size_t, CompletionError> make_read_request(SendWqe& wqe, MutableBytes out);
-  tl::expected<std::size_t, CompletionError> make_segment(SendWqe& wqe, MutableBytes out);
+  tl::expected<std::size_t, CompletionError> make_read_request(const SendWqe& wqe,
+                                                               MutableBytes out);
+  tl::expected<std::size_t, CompletionError> make_segment(const SendWqe& wqe, MutableBytes out);
   std::uint32_t segment_of(std::uint64_t left, std::size_t header_size) const;
   std::size_t put(const Header& header, MutableBytes out) const;
   void terminate(Cause cause, Bytes offending_message);
@@ -78,8 +79,8 @@ class Stream {
   std::size_t max_message_;
   std::uint8_t ready_;  ///< The initiator's first message, until it has been sent or received.
   bool is_initiator_;
-  bool may_speak_ = false;
-  bool has_heard_ = false;
+  bool may_send_ = false;
+  bool has_received_ = false;
   bool has_served_ = false;
   bool is_terminated_ = false;
   std::vector<std::uint8_t>

@@ -1,4 +1,4 @@
-#include "adapter/device/streams.hpp"
+#include "adapter/device/iwarp_transport.hpp"
 
 namespace verbena {
 namespace {
@@ -7,12 +7,12 @@ namespace {
 constexpr int kBuffersInTurn = 4;
 
 /// How long an end waits before its first frame, unless it hears one.
-Duration silence_for(const wire::mpa::Agreement& agreement, const TcpConnection& tcp) {
+Duration start_delay_for(const wire::mpa::Agreement& agreement, const TcpConnection& tcp) {
   constexpr Duration kInitiatorsLongest = 50ms;
 
   // A responder is to wait for the initiator. But Linux's siw may be waiting for us.
   if (!agreement.is_initiator) return 500ms;
-  // siw loses a frame that comes on the heels of its reply. One that was slow to reply is slow
+  // siw loses a frame that comes right after its reply. One that was slow to reply is slow
   // here.
   if (agreement.ready == wire::mpa::kNone) return kInitiatorsLongest;
   return std::min(tcp.time_since_output(), kInitiatorsLongest);
@@ -20,65 +20,77 @@ Duration silence_for(const wire::mpa::Agreement& agreement, const TcpConnection&
 
 }  // namespace
 
-void Streams::adopt(Instant now, QueuePair& qp, os::Descriptor socket,
-                    const wire::mpa::Agreement& agreement) {
+void IwarpTransport::adopt(Instant now, QueuePair& qp, os::Descriptor socket,
+                           const wire::mpa::Agreement& agreement) {
   Connection& connection =
       connections_.try_emplace(&qp, qp, std::move(socket), agreement).first->second;
   if (agreement.is_initiator || agreement.ready == wire::mpa::kNone)
-    silences_.emplace(now + silence_for(agreement, connection.tcp), &qp);
+    delayed_starts_.emplace(now + start_delay_for(agreement, connection.tcp), &qp);
   if (!watch(connection, EPOLL_CTL_ADD))
     qp.fail(IBV_EVENT_QP_FATAL, os::failed_to("watch its socket").value().reason);
-  settle(connection);
+  advance(connection);
 }
 
-bool Streams::watch(Connection& connection, int operation) {
+bool IwarpTransport::watch(Connection& connection, int operation) {
   epoll_event event{.events = EPOLLIN | (connection.awaits_room ? EPOLLOUT : 0U),
                     .data = {.ptr = &connection}};
   return epoll_ctl(fd(), operation, connection.tcp.fd(), &event) == 0;
 }
 
-void Streams::forget(const Connection& connection) {
+void IwarpTransport::forget(const Connection& connection) {
   epoll_ctl(fd(), EPOLL_CTL_DEL, connection.tcp.fd(), nullptr);
-  std::erase_if(silences_, [&](const auto& each) { return each.second == &connection.qp; });
+  std::erase_if(delayed_starts_, [&](const auto& each) { return each.second == &connection.qp; });
   connections_.erase(&connection.qp);
 }
 
-void Streams::review(QueuePair& qp) {
-  const auto found = connections_.find(&qp);
-  if (found == connections_.end()) return qp.settle();
-  // New requests join a backlog, which moves when the socket has room.
-  if (!found->second.awaits_room || qp.state() != IBV_QPS_RTS) settle(found->second);
+void IwarpTransport::modify(const Clock& clock, QueuePair& qp, const QpAttributes& next) {
+  qp.apply(next);
+  ring_doorbell(clock, qp, Pace::thorough);
 }
 
-void Streams::end_silence(const QueuePair& qp) {
+bool IwarpTransport::prepare_for(const Clock& /*clock*/, QueuePair& qp, ibv_qp_state /*next*/) {
+  start_sending(qp);
+  return true;
+}
+
+void IwarpTransport::ring_doorbell(const Clock& /*clock*/, QueuePair& qp, Pace /*pace*/) {
+  const auto found = connections_.find(&qp);
+  if (found == connections_.end()) return qp.follow_state();
+  // New requests join a backlog, which moves when the socket has room.
+  if (!found->second.awaits_room || qp.state() != IBV_QPS_RTS) advance(found->second);
+}
+
+void IwarpTransport::start_sending(const QueuePair& qp) {
   const auto found = connections_.find(&qp);
   if (found == connections_.end()) return;
-  found->second.stream.end_silence();
-  settle(found->second);
+  found->second.stream.start_sending();
+  advance(found->second);
 }
 
-void Streams::finish(const QueuePair& qp) {
+void IwarpTransport::finish(const QueuePair& qp) {
   const auto found = connections_.find(&qp);
   if (found == connections_.end()) return;
   for (Progress ignored; receive(found->second, ignored);) {
   }
   found->second.stream.on_closed(false, "it was not closed in time");
-  settle(found->second);
+  advance(found->second);
 }
 
-void Streams::resume() {
-  for (auto next = connections_.begin(); next != connections_.end();) settle(next++->second);
+void IwarpTransport::reload() {
+  for (auto next = connections_.begin(); next != connections_.end();) advance(next++->second);
 }
 
-void Streams::remove(const QueuePair& qp) {
+void IwarpTransport::remove(QueuePair& qp) {
   const auto found = connections_.find(&qp);
   if (found == connections_.end()) return;
   found->second.tcp.close();  // Not a reset, which would lose the sends that have completed.
   forget(found->second);
 }
 
-void Streams::step(Instant now, Progress& progress) {
-  while (next_deadline() <= now) end_silence(*silences_.extract(silences_.begin()).mapped());
+Progress IwarpTransport::step(const Clock& clock, Pace /*pace*/) {
+  Progress progress;
+  while (clock.has_reached(next_deadline()))
+    start_sending(*delayed_starts_.extract(delayed_starts_.begin()).mapped());
 
   std::array<epoll_event, 16> events;
   const long count = syscall(SYS_epoll_pwait, fd(), events.data(), events.size(), 0, nullptr, 0);
@@ -87,11 +99,12 @@ void Streams::step(Instant now, Progress& progress) {
     Connection& connection = *static_cast<Connection*>(event.data.ptr);
     progress.has_worked = true;
     if ((event.events & ~EPOLLOUT) != 0) receive(connection, progress);
-    settle(connection);
+    advance(connection);
   }
+  return progress;
 }
 
-bool Streams::receive(Connection& connection, Progress& progress) {
+bool IwarpTransport::receive(Connection& connection, Progress& progress) {
   auto& [qp, tcp, stream, awaits_room] = connection;
   if (tcp.fill()) {
     tcp.consume(stream.receive(tcp.input()));
@@ -106,7 +119,7 @@ bool Streams::receive(Connection& connection, Progress& progress) {
   return false;
 }
 
-void Streams::transmit(Connection& connection) {
+void IwarpTransport::transmit(Connection& connection) {
   auto& [qp, tcp, stream, awaits_room] = connection;
   bool has_more = qp.port.is_up;
   for (int buffers = 0; has_more && buffers < kBuffersInTurn; ++buffers) {
@@ -118,10 +131,10 @@ void Streams::transmit(Connection& connection) {
   if (std::exchange(awaits_room, has_more) != has_more) watch(connection, EPOLL_CTL_MOD);
 }
 
-void Streams::settle(Connection& connection) {
+void IwarpTransport::advance(Connection& connection) {
   auto& [qp, tcp, stream, awaits_room] = connection;
   transmit(connection);
-  qp.settle();
+  qp.follow_state();
   if (qp.state() == IBV_QPS_RTS) return;
   if (stream.is_terminated()) transmit(connection);
 

@@ -1,0 +1,68 @@
+#include "adapter/device/control_thread.hpp"
+
+#include "adapter/device/reload.hpp"
+
+namespace verbena {
+namespace {
+
+/// How often to try a standard error that is full.
+constexpr Duration kLogRetry = 20ms;
+
+}  // namespace
+
+Result<> ControlThread::start() {
+  return thread_.start("verbena-control", [this] { run(); });
+}
+
+void ControlThread::stop() {
+  is_stopping_ = true;
+  control_work().notify();
+  thread_.join();
+}
+
+void ControlThread::run() {
+  control::ControlPage& page = member_.control_file();
+  while (true) {
+    const std::uint32_t seen = control_work().count();
+    if (is_stopping_) return;
+    const bool is_logged = os::ErrorLog::instance().flush();
+    page.answer_queries.run_if_pending([this] { answer_queries(); });
+    if (member_.peers().has_lookups()) member_.peers().serve_lookups(*member_.daemon());
+    page.reload.run_if_pending([this] { reload(device_, member_, Reload::on_change); });
+    page.take_snapshot.run_if_pending([this] { take_snapshot(); });
+    control_work().wait(seen, is_logged ? Duration::max() : kLogRetry);
+  }
+}
+
+void ControlThread::answer_queries() {
+  for (control::ControlPage::QpQuery& query : member_.control_file().queries) {
+    const Qpn qpn = query.question.exchange(0);
+    if (qpn == 0) continue;
+    Worker& worker = device_.workers().owner_of(qpn, member_.mailbox());
+    const Worker::Guard guard{worker};
+    member_.queries().answer(qpn, worker.find(qpn));
+  }
+}
+
+void ControlThread::take_snapshot() {
+  control::ProcessSnapshot& snapshot = member_.control_file().snapshot;
+  const Device::Exclusive exclusive{device_};
+  snapshot.faults = {to_string(device_.injector().rules())};
+  for (const Port& port : device_.ports()) {
+    snapshot.devices[port.index] = {{port.name},
+                                    kLinkNames[static_cast<std::size_t>(port.kind)],
+                                    {to_string(port.gids[0].gid)},
+                                    port.is_up,
+                                    port.imposed.is_unplugged,
+                                    mtu_bytes(port.mtu)};
+  }
+  std::vector<const QueuePair*> qps;
+  device_.workers().for_each([&](const Worker& worker) {
+    worker.for_each_qp([&](const QueuePair& qp) { qps.push_back(&qp); });
+  });
+  std::ranges::sort(qps, {}, &QueuePair::number);
+  std::ranges::transform(qps, snapshot.qps.begin(), &QueuePair::snapshot);
+  snapshot.qp_count = static_cast<std::uint32_t>(qps.size());
+}
+
+}  // namespace verbena

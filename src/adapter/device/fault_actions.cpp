@@ -1,0 +1,95 @@
+#include "adapter/device/fault_actions.hpp"
+
+#include "lab/faults/vocabulary.hpp"
+
+namespace verbena {
+namespace {
+
+using faults::Action;
+using faults::Rule;
+using faults::Target;
+using faults::Trigger;
+
+faults::Subject subject_for(const QueuePair& qp, std::string_view opcode) {
+  return {.device = qp.port.name, .name = opcode, .qpn = qp.number, .qp_ordinal = qp.ordinal};
+}
+
+/// Calls `stop(qp)` for each queue pair, and lets its transport act on that if it returns true.
+template <class Stop>
+void stop_qps(Device& device, Stop stop) {
+  const Clock clock{os::now};
+  device.workers().for_each([&](Worker& worker) {
+    worker.for_each_qp([&](QueuePair& qp) {
+      if (stop(qp)) worker.ring_doorbell(clock, qp);
+    });
+  });
+}
+
+void fire_fatal(Device& device, QueuePair& qp, const Rule& rule) {
+  qp.count(Counter::fault_errors);
+  qp.note_fault(rule.text);
+  if (rule.target == Target::device) return fail_port(device, qp.port, qp.fault_reason());
+  if (rule.target == Target::cq && qp.send_cq != nullptr) qp.send_cq->fail(qp.notifier);
+  qp.fail(IBV_EVENT_QP_FATAL, qp.fault_reason());
+}
+
+}  // namespace
+
+Result<> evaluate_call(Device& device, std::string_view verb) {
+  Result<> result;
+  const std::scoped_lock lock{device.mutex()};
+  const std::scoped_lock counting{device.injector().mutex};
+  device.injector().evaluate(Trigger::call, {.name = verb}, [&](const Rule& rule) {
+    device.count(Counter::fault_errors);
+    result = refuse(rule.error, "the fault rule \"{}\" says so", rule.text);
+  });
+  return result;
+}
+
+void evaluate_posts(Device& device, QueuePair& qp, std::uint64_t first) {
+  for (std::uint64_t index = first; index < qp.sends.tail() && qp.can_send(); ++index) {
+    device.injector().evaluate(Trigger::post,
+                               subject_for(qp, faults::opcode_name(qp.sends[index].opcode)),
+                               [&](const Rule& rule) {
+                                 if (rule.action == Action::fatal)
+                                   return fire_fatal(device, qp, rule);
+                                 qp.count(Counter::fault_errors);
+                                 qp.note_fault(rule.text);
+                                 qp.sends.progress(index).forced_status = rule.status;
+                               });
+  }
+}
+
+void fire_at_once(Device& device, const Rule& rule) {
+  if (rule.action != Action::fatal || rule.trigger() != Trigger::none) return;
+  if (rule.target == Target::device && rule.filter.qp == 0) {
+    for (const Port& port : device.ports()) {
+      if (!faults::Injector::matches(rule, {.device = port.name})) continue;
+      device.count(Counter::fault_errors);
+      fail_port(device, port, text("the fault rule \"{}\" says so", rule.text));
+    }
+    return;
+  }
+  stop_qps(device, [&](QueuePair& qp) {
+    const bool matches =
+        qp.state() != IBV_QPS_ERR && faults::Injector::matches(rule, subject_for(qp, {}));
+    if (matches) fire_fatal(device, qp, rule);
+    return matches;
+  });
+}
+
+void fail_port(Device& device, const Port& port, std::string_view cause) {
+  Notifier& notifier = device.workers()[0].notifier();  // It is published first.
+  notifier.explain("{} has failed (IBV_EVENT_DEVICE_FATAL): {}", port.name, cause);
+  for (const auto& [context, its_port] : device.contexts()) {
+    if (its_port != &port) continue;
+    notifier.raise(*context, IBV_EVENT_DEVICE_FATAL);
+    if (port.imposed.is_unplugged) context->on_removal();
+  }
+  stop_qps(device, [&](QueuePair& qp) {
+    if (&qp.port == &port) qp.stop();
+    return &qp.port == &port;
+  });
+}
+
+}  // namespace verbena

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/time.hpp"
+
+// Null unless the program runs under ThreadSanitizer.
+extern "C" [[gnu::weak, gnu::visibility("default")]] void __tsan_acquire(void* address);
+extern "C" [[gnu::weak, gnu::visibility("default")]] void __tsan_release(void* address);
+
+namespace verbena {
+
+/// Data that different threads write lies this far apart, since processors fetch lines in pairs.
+inline constexpr std::size_t kCacheLinePair = 128;
+
+/// Names the calling thread among those that are alive. It is never zero.
+inline std::uint32_t this_thread_id() {
+  return static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer()) >>
+                                    6) |
+         1;
+}
+
+/// Idles for some tens of cycles, and touches no memory.
+inline void cpu_relax() {
+#ifdef __aarch64__
+  asm volatile("isb");
+#else
+  __builtin_ia32_pause();
+#endif
+}
+
+/// Sleeps while `word` holds `value`, until wake_all() or for at most `timeout`.
+void wait_for_change(const std::atomic<std::uint32_t>& word, std::uint32_t value, Duration timeout);
+void wake_all(const std::atomic<std::uint32_t>& word);
+
+/// Wakes threads that have read count(), found nothing to do, and then wait for it to change.
+class EventCount {
+ public:
+  std::uint32_t count() const { return count_; }
+  void wait(std::uint32_t seen, Duration timeout) const { wait_for_change(count_, seen, timeout); }
+  void notify() {
+    ++count_;
+    wake_all(count_);
+  }
+
+ private:
+  std::atomic<std::uint32_t> count_ = 0;
+};
+
+/// Whether fence_all_threads() works. The first call may take some milliseconds.
+bool can_fence_all_threads();
+/// A memory fence in every thread of the process, so that a frequent path needs none of its own.
+void fence_all_threads();
+
+// A program's ThreadSanitizer sees our copies but not our atomics, so it is told what they order.
+inline void annotate_acquire(void* address) {
+  if (__tsan_acquire != nullptr) [[unlikely]]
+    __tsan_acquire(address);
+}
+inline void annotate_release(void* address) {
+  if (__tsan_release != nullptr) [[unlikely]]
+    __tsan_release(address);
+}
+
+}  // namespace verbena
