@@ -62,18 +62,34 @@ ibv_context* open_device(int index) {
 }
 
 Side::Side(const Options& wanted)
-    : options{wanted}, buffer(options.buffer_size), context{open_device(options.device)} {
+    : options{wanted},
+      buffer(options.buffer_size),
+      context{options.pd != nullptr ? options.pd->context : open_device(options.device)} {
   static std::atomic<std::uint64_t> sides;
   fill(buffer, ++sides << 16);
   need(ibv_query_port(context, 1, &port));
-  pd = need(ibv_alloc_pd(context));
-  channel = need(ibv_create_comp_channel(context));
-  cq = need(ibv_create_cq(context, options.cq_entries, this, channel, 0));
+  pd = options.pd != nullptr ? options.pd : need(ibv_alloc_pd(context));
+  cq = options.cq;
+  if (cq == nullptr) {
+    channel = need(ibv_create_comp_channel(context));
+    cq = need(ibv_create_cq(context, options.cq_entries, this, channel, 0));
+  }
   mr = need(ibv_reg_mr(pd, buffer.data(), buffer.size(), kAllAccess | IBV_ACCESS_MW_BIND));
   make_qp({});
 }
 
-Side::~Side() { EXPECT_EQ(ibv_close_device(context), 0); }
+Side::~Side() {
+  if (options.pd == nullptr) {
+    EXPECT_EQ(ibv_close_device(context), 0);
+    return;
+  }
+  EXPECT_EQ(ibv_destroy_qp(qp), 0);
+  EXPECT_EQ(ah != nullptr ? ibv_destroy_ah(ah) : 0, 0);
+  EXPECT_EQ(ibv_dereg_mr(mr), 0);
+  if (options.cq != nullptr) return;
+  EXPECT_EQ(ibv_destroy_cq(cq), 0);
+  EXPECT_EQ(ibv_destroy_comp_channel(channel), 0);
+}
 
 ibv_qp_init_attr_ex Side::qp_recipe() const {
   return {.send_cq = cq,
@@ -209,9 +225,17 @@ std::optional<ibv_event_type> Side::next_event(std::chrono::milliseconds patienc
   return event.event_type;
 }
 
-Pair& Pair::connect() {
+SharedDevice::SharedDevice() : context{open_device(0)}, pd{need(ibv_alloc_pd(context))} {}
+
+SharedDevice::~SharedDevice() { EXPECT_EQ(ibv_close_device(context), 0); }
+
+void connect_sides(Side& a, Side& b) {
   a.connect(b.address());
   b.connect(a.address());
+}
+
+Pair& Pair::connect() {
+  connect_sides(a, b);
   return *this;
 }
 

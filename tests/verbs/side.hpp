@@ -53,6 +53,8 @@ struct Options {
   ibv_mtu mtu = IBV_MTU_1024;
   std::uint8_t timeout = 18;
   std::uint8_t retries = 7;
+  ibv_pd* pd = nullptr;  ///< A PD to use, with its context, in place of opening a device.
+  ibv_cq* cq = nullptr;  ///< With `pd`, a CQ to use in place of making one.
 };
 
 struct Range {
@@ -60,7 +62,8 @@ struct Range {
   std::uint32_t size = 0;
 };
 
-/// One end of a connection. Closing its device frees whatever a test has made on it.
+/// One end of a connection. Closing its device frees whatever a test has made on it. A side
+/// that was given a PD closes no device, and destroys only the objects that it holds.
 class Side {
  public:
   explicit Side(const Options& wanted = {});
@@ -115,6 +118,17 @@ class Side {
   Address peer{};
 };
 
+/// An open device and a PD for several sides to share. It must outlive them.
+struct SharedDevice {
+  SharedDevice();
+  SharedDevice(const SharedDevice&) = delete;
+  SharedDevice& operator=(const SharedDevice&) = delete;
+  ~SharedDevice();
+
+  ibv_context* const context;
+  ibv_pd* const pd;
+};
+
 /// Two sides in one process, on different devices.
 struct Pair {
   explicit Pair(Options options = {}) : a{options}, b{(options.device = 1, options)} {}
@@ -125,6 +139,7 @@ struct Pair {
   Side b;
 };
 
+void connect_sides(Side& a, Side& b);
 void fill(std::span<std::uint8_t> bytes, std::uint64_t seed);
 bool is_filled(std::span<const std::uint8_t> bytes, std::uint64_t seed);
 bool becomes_readable(int fd, std::chrono::milliseconds patience);
