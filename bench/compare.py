@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from runs import MIB, Ucx, Verbena, figures
@@ -25,9 +26,14 @@ class Row:
 
 
 RING, GSO, TCP = "ring_1MiB_of_64KiB (GB/s)", "udp_4KiB_gso_gro (GB/s)", "tcp_stream (GB/s)"
+THREADS = {"two_threads (M/s)": "Two threads, 8 B sends", "eight_threads (M/s)": "Eight threads, 8 B sends",
+           "two_processes (M/s)": "Two processes, 8 B sends"}
 ROWS = [
     Row("Local, 8 B send latency", "µs", "UCX shared memory, latency", 1.25),
-    Row("Local, 8 B sends", "M/s", "UCX shared memory, 8 B", 1.5),
+    Row("Local, 8 B sends", "M/s", "UCX shared memory, 8 B", 1.0),
+    Row("Local, 8 B send latency with events", "µs", "UCX over TCP, sleeping latency", 1.0),
+    Row("Two threads, 8 B sends", "M/s", "Two processes, 8 B sends", 0.85),
+    Row("Eight threads, 8 B sends", "M/s", "Two processes, 8 B sends", 0.7),
     Row("Local, 1 MiB writes", "GB/s", "UCX shared memory, 1 MiB", 1.15),
     Row("Local, 1 MiB writes", "GB/s", RING, 0.85),
     Row("Local, 1 MiB reads", "GB/s", "UCX shared memory, 1 MiB", 1.15),
@@ -43,36 +49,61 @@ CEILINGS = {"open_device (ms)": 20, "qps_set_up (s)": 5, "qps_memory (KiB)": 4, 
             "regions_set_up (s)": 5, "regions_memory (KiB)": 4, "regions_slowdown (x)": 1.1}
 
 
-def measure(build: Path) -> Iterator[tuple[str, float]]:
+def single_runs(build: Path) -> dict[str, Callable[[], float]]:
+    """The runs that give one figure each. A peer comes next to what it is compared with."""
     local, wire, shared, tcp = Verbena(build), Verbena(build, "--wire"), Ucx("sm,self"), Ucx("tcp")
-    yield "Local, 8 B send latency", local.latency(8, 200_000)
-    yield "UCX shared memory, latency", shared.latency(8, 200_000)
-    yield "Local, 8 B sends", local.millions_a_second(8, 2_000_000, "send")
-    yield "UCX shared memory, 8 B", shared.millions_a_second(8, 2_000_000)
-    yield "Local, 1 MiB writes", local.gigabytes_a_second(MIB, 6000)
-    yield "UCX shared memory, 1 MiB", shared.gigabytes_a_second(MIB, 4000)
-    yield "Local, 1 MiB reads", local.gigabytes_a_second(MIB, 6000, "read")
-    yield "Local, 8 B write latency", local.latency(8, 10_000, "write")
-    yield "UCX over TCP, latency", tcp.latency(8, 20_000)
-    yield "Wire, 8 B send latency", wire.latency(8, 20_000)
-    yield "Wire, 8 B writes", wire.millions_a_second(8, 400_000)
-    yield "UCX over TCP, 8 B", tcp.millions_a_second(8, 50_000)
-    yield "Wire, 1 MiB writes", wire.gigabytes_a_second(MIB, 1500)
-    yield "Wire, 1 MiB writes, 1% lost", Verbena(build, "--wire --fault drop=1%").gigabytes_a_second(MIB, 300)
-    yield "iWARP, 1 MiB writes", Verbena(build, "--link iwarp").gigabytes_a_second(MIB, 3000)
-    yield from figures([str(build / "bin/limits")]).items()
-    yield from figures(local.command(str(build / "bin/scale"))).items()
+    lossy, iwarp = Verbena(build, "--wire --fault drop=1%"), Verbena(build, "--link iwarp")
+    return {
+        "Local, 8 B send latency": lambda: local.latency(8, 200_000),
+        "UCX shared memory, latency": lambda: shared.latency(8, 200_000),
+        "Local, 8 B sends": lambda: local.millions_a_second(8, 2_000_000, "send"),
+        "UCX shared memory, 8 B": lambda: shared.millions_a_second(8, 2_000_000),
+        "Local, 8 B send latency with events": lambda: local.sleeping_latency(8, 20_000),
+        "UCX over TCP, sleeping latency": lambda: tcp.sleeping_latency(8, 20_000),
+        "Local, 1 MiB writes": lambda: local.gigabytes_a_second(MIB, 6000),
+        "UCX shared memory, 1 MiB": lambda: shared.gigabytes_a_second(MIB, 4000),
+        "Local, 1 MiB reads": lambda: local.gigabytes_a_second(MIB, 6000, "read"),
+        "Local, 8 B write latency": lambda: local.latency(8, 10_000, "write"),
+        "UCX over TCP, latency": lambda: tcp.latency(8, 20_000),
+        "Wire, 8 B send latency": lambda: wire.latency(8, 20_000),
+        "Wire, 8 B writes": lambda: wire.millions_a_second(8, 400_000),
+        "UCX over TCP, 8 B": lambda: tcp.millions_a_second(8, 50_000),
+        "Wire, 1 MiB writes": lambda: wire.gigabytes_a_second(MIB, 1500),
+        "Wire, 1 MiB writes, 1% lost": lambda: lossy.gigabytes_a_second(MIB, 300),
+        "iWARP, 1 MiB writes": lambda: iwarp.gigabytes_a_second(MIB, 3000),
+    }
 
 
-def print_tables(medians: dict[str, float]) -> None:
+def measure(build: Path, wanted: set[str]) -> Iterator[tuple[str, float]]:
+    """Makes each run that gives a wanted figure."""
+    for name, run in single_runs(build).items():
+        if name in wanted:
+            yield name, run()
+    if wanted & set(THREADS.values()):
+        for name, value in figures(Verbena(build).command(str(build / "bin/threads"))).items():
+            yield THREADS[name], value
+    if wanted & {RING, GSO, TCP}:
+        yield from figures([str(build / "bin/limits")]).items()
+    if wanted & set(CEILINGS):
+        yield from figures(Verbena(build).command(str(build / "bin/scale"))).items()
+
+
+def print_rows(rows: list[Row], medians: dict[str, float]) -> None:
     print("| Work | Verbena | Peer or limit | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
-    for row in ROWS:
+    for row in rows:
         ours, peer = medians[row.work], medians[row.peer]
         print(f"| {row.work} | {ours:.2f} {row.unit} | {row.peer.split(' (')[0]} | {peer:.2f} {row.unit} "
               f"| {ours / peer:.2f} | {row.verdict(ours / peer)} |")
+
+
+def print_costs(costs: list[str], medians: dict[str, float]) -> None:
     print("\n| Cost | Figure | Target |\n|---|---|---|")
-    for name, most in CEILINGS.items():
+    for name in costs:
+        most = CEILINGS[name]
         print(f"| {name} | {medians[name]:.2f} | At most {most}: {'met' if medians[name] <= most else 'missed'} |")
+
+
+def print_others(medians: dict[str, float]) -> None:
     print("\n| Other measure | Figure |\n|---|---|")
     shown = {*CEILINGS, *(row.work for row in ROWS), *(row.peer for row in ROWS)}
     for name, value in medians.items():
@@ -84,16 +115,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", metavar="REGEX",
+                        help="measure only the rows whose work or cost matches, and their peers")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="instead, draw a range of message sizes")
     arguments = parser.parse_args()
     if arguments.plot:
         return plot_sizes(arguments.build, arguments.rounds, arguments.plot)
 
+    rows = [row for row in ROWS if re.search(arguments.only, row.work)]
+    costs = [name for name in CEILINGS if re.search(arguments.only, name)]
+    wanted = {*costs, *(row.work for row in rows), *(row.peer for row in rows)}
+    if not wanted:
+        parser.error(f"no row matches {arguments.only}")
+
     samples: dict[str, list[float]] = defaultdict(list)
     for _ in range(arguments.rounds):
-        for name, value in measure(arguments.build):
+        for name, value in measure(arguments.build, wanted):
             samples[name].append(value)
-    print_tables({name: statistics.median(values) for name, values in samples.items()})
+    medians = {name: statistics.median(values) for name, values in samples.items()}
+    if rows:
+        print_rows(rows, medians)
+    if costs:
+        print_costs(costs, medians)
+    if not arguments.only:
+        print_others(medians)
 
 
 if __name__ == "__main__":

@@ -46,12 +46,15 @@ class Verbena:
     def command(self, *program: str) -> list[str]:
         return [str(self.build / "bin/verbena"), "run", "--fabric", "bench", *self.options.split(), "--", *program]
 
-    def run(self, program: str, size: int, count: int) -> list[float]:
-        flags = ["-F", "-s", str(size), "-n", str(count), *(["-R"] if "iwarp" in self.options else [])]
+    def run(self, program: str, size: int, count: int, *extras: str) -> list[float]:
+        flags = ["-F", "-s", str(size), "-n", str(count), *extras, *(["-R"] if "iwarp" in self.options else [])]
         return run_pair(lambda port: self.command(program, *flags, "-p", port), [], {})
 
     def latency(self, size: int, count: int, operation: str = "send") -> float:
         return self.run(f"ib_{operation}_lat", size, count)[4]
+
+    def sleeping_latency(self, size: int, count: int) -> float:
+        return self.run("ib_send_lat", size, count, "-e")[4]
 
     def millions_a_second(self, size: int, count: int, operation: str = "write") -> float:
         return self.run(f"ib_{operation}_bw", size, count)[4]
@@ -66,13 +69,16 @@ class Ucx:
 
     transports: str
 
-    def run(self, test: str, size: int, count: int) -> list[float]:
+    def run(self, test: str, size: int, count: int, *extras: str) -> list[float]:
         variables = {"UCX_TLS": self.transports, "UCX_NET_DEVICES": "lo", "UCX_WARN_UNUSED_ENV_VARS": "n"}
-        flags = ["-f", "-t", test, "-s", str(size), "-n", str(count), "-w", str(min(count // 10, 10000))]
+        flags = ["-f", "-t", test, "-s", str(size), "-n", str(count), "-w", str(min(count // 10, 10000)), *extras]
         return run_pair(lambda port: ["ucx_perftest", "-p", port], flags, variables)
 
     def latency(self, size: int, count: int) -> float:
         return self.run("tag_lat", size, count)[1]
+
+    def sleeping_latency(self, size: int, count: int) -> float:
+        return self.run("tag_lat", size, count, "-E", "sleep")[1]
 
     def millions_a_second(self, size: int, count: int) -> float:
         return self.run("tag_bw", size, count)[7] / 1e6

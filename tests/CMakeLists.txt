@@ -46,6 +46,8 @@ target_include_directories(verbs_side PUBLIC .)
 target_link_libraries(verbs_side PUBLIC GTest::gtest ${LIBIBVERBS})
 add_executable(scale EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/scale.cpp)
 target_link_libraries(scale PRIVATE verbs_side)
+add_executable(threads EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/threads.cpp)
+target_link_libraries(threads PRIVATE verbs_side)
 add_suite(verbs verbs_side)
 function(add_run name suite)
   add_test(NAME ${name} COMMAND verbena run --fabric ${name} --expect-traffic ${ARGN} --
