@@ -1,11 +1,14 @@
 // Peers that die, memory that goes, and a process that runs short.
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <atomic>
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "verbs/process.hpp"
 
@@ -218,6 +221,61 @@ TEST(Hardship, WithNoHeapLeftOnlyNewObjectsFail) {
   starved->meet();
   EXPECT_TRUE(is_filled(side.bytes({0, kPart}), 1));
 }
+
+/// Explaining the refusal takes memory.
+bool is_refused_a_port(const Side& side) {
+  ibv_port_attr port{};
+  return ibv_query_port(side.context, 9, &port) != 0;
+}
+
+/// The wait status of a child that makes one refused call. It is killed if it hangs, which it may
+/// do before fork has returned.
+int fork_and_be_refused(const Side& side) {
+  const pid_t child = fork();
+  if (child == 0) {
+    const Famine famine;  // The child may have freed what it does not share with its parent.
+    _exit(is_refused_a_port(side) ? 0 : 1);
+  }
+  if (child < 0) return -1;
+  int status = 0;
+  const auto deadline = std::chrono::steady_clock::now() + 10s;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (std::chrono::steady_clock::now() > deadline) kill(child, SIGKILL);
+    usleep(200);
+  }
+  return status;
+}
+
+void fork_with_no_heap(const Line& /*line*/) {
+  // With a CPU of its own, the other thread would always be waiting in malloc during the fork.
+  // On the same CPU it is preempted at any instruction.
+  cpu_set_t one{};
+  CPU_SET(static_cast<std::size_t>(sched_getcpu()), &one);
+  need(sched_setaffinity(0, sizeof one, &one));
+
+  const Side side;
+  std::atomic<bool> has_no_heap = false;
+  std::atomic<bool> is_done = false;
+  std::jthread refused{[&] {
+    const Famine famine;
+    has_no_heap = true;
+    while (!is_done) is_refused_a_port(side);
+  }};
+  while (!has_no_heap) usleep(100);
+  int status = 0;
+  {
+    const Famine famine;
+    for (int forks = 0; forks < 1000 && status == 0; ++forks) {
+      usleep(50);
+      status = fork_and_be_refused(side);
+    }
+  }
+  is_done = true;
+  refused.join();
+  EXPECT_EQ(status, 0) << (status == SIGKILL ? "a child hung" : "a child failed");
+}
+
+TEST(Hardship, WithNoHeapLeftAForkedChildDoesNotHang) { const Child starved{fork_with_no_heap}; }
 #endif
 
 }  // namespace
