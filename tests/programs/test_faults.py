@@ -1,8 +1,12 @@
 """Fault rules, on real programs."""
 
+import contextlib
+
 import pytest
 
-from hosts import Host, counter_of, hold_device, new_port, pinging, rping, run_cm_pair, run_tcp_pair, wait_until
+from hosts import (Host, counter_of, hold_device, linked_namespaces, new_port, pinging, rping, run_cm_pair,
+                   run_tcp_pair, wait_until)
+from scripted import RETRY_EXCEEDED, connect, scripted, transfer
 
 RPING = rping(200, 9000)
 EVENTS = """
@@ -106,6 +110,44 @@ def test_rules_change_while_programs_run(either_link):
         host.ask("fault", "fatal=cq").check()
         assert 'the fault rule "fatal=cq" says so' in client.popen.stderr.readline()
         host.ask("fault", "clear").check()
+
+
+@contextlib.contextmanager
+def struck_and_cleared(host, build, rule, counter):
+    """Two QPs that have got over one strike of a rule that is now gone. It may name {sender} or {receiver}."""
+    with scripted(host, build) as first, scripted(host, build) as second:
+        sender, receiver = connect(first, second, "impatient_rc")
+        host.ask("fault", rule.format(sender=hex(sender.number), receiver=hex(receiver.number))).check()
+        transfer(sender, receiver)
+        assert counter_of(host, counter) > 0
+        host.ask("fault", "clear").check()
+        yield sender, receiver
+
+
+@pytest.mark.parametrize("rule", ["drop,qp={sender},nth=1", "drop,direction=in,qp={receiver},nth=1"],
+                         ids=["own", "peer"])
+def test_a_cleared_rule_is_not_blamed_for_a_later_silence(host, build, rule):
+    with struck_and_cleared(host, build, rule, "fault_drops") as (sender, receiver):
+        receiver.do("move_to_err")
+        assert sender.send() == RETRY_EXCEEDED
+        assert "fault rule" not in sender.program.explanation("RETRY_EXC_ERR")
+
+
+def test_a_cleared_rule_is_not_blamed_for_a_later_lack_of_receives(host, build):
+    with struck_and_cleared(host, build, "rnr,qp={receiver},nth=1", "rnr_naks_received") as (sender, _):
+        assert sender.send() == "RNR retry counter exceeded"
+        line = sender.program.explanation("RNR_RETRY_EXC_ERR")
+        assert "fault rule" not in line and "had no receive posted" in line
+
+
+def test_a_cleared_rule_is_not_blamed_for_a_later_silence_of_the_connection_manager():
+    with linked_namespaces() as (near, far):
+        lossy = with_faults(near, "drop,opcode=req,nth=1")
+        with lossy.start("rping", "-c", "-a", far.address) as client:
+            wait_until(lambda: near.daemons() and client.is_at_rest(), "its request has been sent")
+            near.ask("fault", "clear").check()
+            line = client.finish().explanations[0]
+    assert "UNREACHABLE" in line and "fault rule" not in line
 
 
 def test_a_device_can_be_taken_down_readdressed_and_unplugged(host):
