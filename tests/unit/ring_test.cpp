@@ -419,7 +419,7 @@ TEST_F(RingTest, GarbageNeverPointsOutsideTheRing) {
   unsigned in_bulk = 0;
   for (std::uint32_t stamp = 1; stamp <= 100'000; ++stamp) {
     Ring::Cell& cell = ring_->cells[(stamp - 1) % Ring::kCells];
-    cell.label = {static_cast<Ring::Cell::Kind>(random() % 4),
+    cell.label = {static_cast<Ring::Cell::Kind>(random() % 5),
                   static_cast<std::uint8_t>(random() % 2 == 0 ? 0 : random() % 40),
                   static_cast<std::uint16_t>(random()),
                   static_cast<std::uint32_t>(random() >> stamp % 32), static_cast<Qpn>(random())};
