@@ -18,7 +18,8 @@ inline constexpr bool kChecksInvariants = false;  // The process is someone else
 
 }  // namespace verbena
 
-/// States what no input from a program or a peer can make false. Only test builds check it.
+/// States what no input from a program or a peer can make false. Debug and sanitizer builds check
+/// it.
 #define VERBENA_ASSERT(claim)                      \
   (!verbena::kChecksInvariants || (claim) ? void() \
                                           : verbena::fail_invariant(__FILE__, __LINE__, #claim))

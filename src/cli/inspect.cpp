@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "cli/survey.hpp"
+#include "cli/fabric_status.hpp"
 #include "lab/trace/printable.hpp"
 #include "os/clock.hpp"
 
@@ -133,7 +133,7 @@ void print_context(const Json& qp) {
 }  // namespace
 
 Result<> print_status(const std::string& fabric, bool as_json) {
-  VERBENA_TRY(document, survey_fabric(fabric));
+  VERBENA_TRY(document, read_fabric_status(fabric));
   if (as_json) return print_json(document), Result<>{};
   print_heading(document);
   for (const Json& process : document["processes"]) print_process(process);
@@ -145,7 +145,7 @@ Result<> print_qp(const std::string& fabric, const std::string& number, bool as_
   if (!qpn)
     return refuse(EINVAL, "\"{}\" is not a QP number, such as 0x1002a; verbena status lists them",
                   number);
-  VERBENA_TRY(document, survey_fabric(fabric));
+  VERBENA_TRY(document, read_fabric_status(fabric));
   for (const Json& process : document["processes"]) {
     for (const Json& qp : process["qps"]) {
       if (qp["qpn"] != *qpn) continue;
@@ -162,10 +162,10 @@ Result<> print_qp(const std::string& fabric, const std::string& number, bool as_
 }
 
 Result<> show_top(const std::string& fabric, Duration interval, std::uint64_t count) {
-  VERBENA_TRY(before, survey_fabric(fabric));
+  VERBENA_TRY(before, read_fabric_status(fabric));
   for (Instant then = os::now(); count > 0; --count) {
     std::this_thread::sleep_for(interval);
-    VERBENA_TRY(after, survey_fabric(fabric));
+    VERBENA_TRY(after, read_fabric_status(fabric));
     const std::chrono::duration<double> elapsed = os::now() - std::exchange(then, os::now());
     if (isatty(STDOUT_FILENO) != 0) std::fputs("\033[H\033[J", stdout);
     print_heading(after);

@@ -58,7 +58,7 @@ void wait_for_peers(const std::string& fabric) {
   auto daemon = control::Client::open_existing(fabric);
   if (!daemon || os::peer_credentials(daemon->fd()).value_or(ucred{}).pid == 0) return;
   for (const Instant end = os::now() + kPeerExitTimeout;
-       os::now() < end && daemon->survey().value_or(control::Reply{}).members.any();) {
+       os::now() < end && daemon->query_fabric().value_or(control::Reply{}).members.any();) {
     std::this_thread::sleep_for(10ms);
   }
 }

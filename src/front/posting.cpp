@@ -112,7 +112,7 @@ ibv_recv_wr* post_receives(ReceiveQueue& queue, ibv_recv_wr* request) {
 Result<> post_and_explain(ReceiveQueue& queue, ibv_recv_wr*& request) {
   const std::scoped_lock lock{queue.producer_lock()};
   for (; request != nullptr; request = request->next) {
-    if (!queue.post(*request)) return queue.explain_refusal(*request);
+    if (!queue.post(*request)) return queue.explain_error(*request);
     if (Sanitizer* const sanitizer = adapter().sanitizer()) sanitizer->on_post(queue, *request);
   }
   return {};

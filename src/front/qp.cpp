@@ -133,7 +133,7 @@ Result<> attach(const std::shared_ptr<SharedQp>& shared, Xrcd* xrcd) {
   domain.receivers[qp.number] = shared;
   FabricMember* const member = adapter().member();
   if (!domain.name.empty() && member != nullptr)
-    member->daemon()->enlist(domain.name_of(qp.number));
+    member->daemon()->join_set(domain.name_of(qp.number));
   return {};
 }
 
@@ -295,7 +295,7 @@ Result<> Qp::retire(bool is_forced) {
     domain.receivers.erase(qp.number);
     FabricMember* const member = is_attached ? adapter().member() : nullptr;
     if (!domain.name.empty() && member != nullptr)
-      member->daemon()->withdraw(domain.name_of(qp.number));
+      member->daemon()->leave_set(domain.name_of(qp.number));
   }
   remove_qp(adapter(), shared_->worker, qp);
   return {};

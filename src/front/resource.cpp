@@ -8,7 +8,7 @@ namespace verbena::front {
 
 Resource::Resource(Context& owner, const Kind& kind) : owner_{owner}, kind_{kind} {
   const std::scoped_lock lock{registry().mutex_};
-  serial_ = ++registry().census_[&kind].ever;
+  serial_ = ++registry().counts_[&kind].ever;
 }
 
 Registry& Registry::instance() {
@@ -29,7 +29,7 @@ Result<Resource*> Registry::find(const void* handle, const Kind& kind) {
 Result<> Registry::insert(const void* handle, std::unique_ptr<Resource> resource, Uses uses) {
   std::unique_lock lock{mutex_};
   const Kind& kind = resource->kind();
-  std::uint32_t& live = census_[&kind].live;
+  std::uint32_t& live = counts_[&kind].live;
   const Context& device = resource->owner();
   const std::uint32_t limit =
       kind.model_limit != nullptr ? device.port().model.*kind.model_limit : kind.limit;
@@ -91,7 +91,7 @@ void Registry::erase(const void* handle) {
   std::unique_lock lock{mutex_};
   auto resource = std::move(resources_.extract(handle).mapped());
   const std::vector<Resource*> uses = std::move(resource->uses_);
-  --census_[&resource->kind()].live;
+  --counts_[&resource->kind()].live;
   lock.unlock();
   resource.reset();  // This may call the allocator of a parent domain that it uses.
   lock.lock();

@@ -108,7 +108,7 @@ class Registry {
  private:
   friend class Resource;
 
-  struct Census {
+  struct ObjectCount {
     std::uint32_t live = 0;
     std::uint32_t ever = 0;
   };
@@ -121,7 +121,7 @@ class Registry {
 
   std::mutex mutex_;
   std::unordered_map<const void*, std::unique_ptr<Resource>> resources_;
-  std::unordered_map<const Kind*, Census> census_;
+  std::unordered_map<const Kind*, ObjectCount> counts_;
 };
 
 /// Puts an object's name in front of an error that does not have it.

@@ -31,21 +31,22 @@ struct ChannelName {
 
 /// Descriptors that have been channels. Those too high for it are always asked.
 constexpr int kRemembered = 1 << 20;
-std::array<std::atomic<std::uint64_t>, kRemembered / 64> suspects;
+std::array<std::atomic<std::uint64_t>, kRemembered / 64> maybe_channels;
 
 std::atomic<bool> has_opened;
 
-bool is_suspect(int fd) {
+bool may_be_channel(int fd) {
   return fd >= kRemembered ||
          (fd >= 0 &&
-          (suspects[static_cast<unsigned>(fd) / 64].load(std::memory_order_relaxed) >> fd % 64 &
+          (maybe_channels[static_cast<unsigned>(fd) / 64].load(std::memory_order_relaxed) >>
+               fd % 64 &
            1) != 0);
 }
 
-void set_suspect(int fd, bool is_suspected) {
+void set_suspect(int fd, bool may_be_channeled) {
   if (fd < 0 || fd >= kRemembered) return;
-  auto& word = suspects[static_cast<unsigned>(fd) / 64];
-  is_suspected ? word |= 1ULL << fd % 64 : word &= ~(1ULL << fd % 64);
+  auto& word = maybe_channels[static_cast<unsigned>(fd) / 64];
+  may_be_channeled ? word |= 1ULL << fd % 64 : word &= ~(1ULL << fd % 64);
 }
 
 std::optional<ChannelName> name_of(int fd) {
@@ -155,8 +156,8 @@ class Command {
       const std::scoped_lock counting{adapter().mutex()};
       adapter().count(Counter::fault_drops, reply.messages_lost);
     }
-    if (reply.is_channel_dry) take_signal(fd);
-    if (reply.is_old_channel_dry) take_signal(old_fd);
+    if (reply.is_channel_empty) take_signal(fd);
+    if (reply.is_old_channel_empty) take_signal(old_fd);
     if (reply.error != 0) return refuse(reply.error, "{}", reply.text.view());
     if (!reply.text.view().empty()) explain(reply.text.view());
     if (reply.stream.kind != control::StreamEvent::Kind::none) {
@@ -226,7 +227,7 @@ int open_channel(int flags) {
 bool is_in_use() { return has_opened; }
 
 bool is_channel(int fd) {
-  if (!is_suspect(fd)) [[likely]]
+  if (!may_be_channel(fd)) [[likely]]
     return false;
   if (name_of(fd)) return true;
   set_suspect(fd, false);
@@ -234,7 +235,7 @@ bool is_channel(int fd) {
 }
 
 void note_copy(int original, int copy) {
-  if (is_suspect(original)) set_suspect(copy, true);
+  if (may_be_channel(original)) set_suspect(copy, true);
 }
 
 ssize_t write_command(int fd, const void* command, std::size_t size) {

@@ -27,7 +27,7 @@ Result<std::shared_ptr<XrcDomain>> open_named(const Port& port, int fd, int flag
 
   const std::scoped_lock lifecycle{adapter().lifecycle()};
   VERBENA_TRY(member, adapter().live_member());
-  if (auto joined = member->daemon()->enlist(name, condition); !joined) {
+  if (auto joined = member->daemon()->join_set(name, condition); !joined) {
     // Linux says EINVAL where O_EXCL meets a domain, and EAGAIN where there is none to open.
     if (joined.error().code == EEXIST)
       return refuse(EINVAL, "the file has a domain already; leave out O_EXCL");
@@ -73,7 +73,7 @@ Result<> Xrcd::retire(bool /*is_forced*/) {
   const std::scoped_lock lifecycle{adapter().lifecycle()};
   if (domain_->name.empty() || --domain_->handles > 0) return {};
   named_domains().erase(domain_->name);
-  if (FabricMember* const member = adapter().member()) member->daemon()->withdraw(domain_->name);
+  if (FabricMember* const member = adapter().member()) member->daemon()->leave_set(domain_->name);
   return {};
 }
 

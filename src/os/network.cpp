@@ -97,14 +97,14 @@ Result<std::vector<Interface>> list_interfaces() {
 }
 
 Result<Descriptor> watch_interfaces() {
-  VERBENA_TRY(news,
+  VERBENA_TRY(netlink,
               adopt(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE),
                     "watch the network interfaces"));
   const sockaddr_nl topics{.nl_family = AF_NETLINK,
                            .nl_groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
-  if (bind(news.get(), reinterpret_cast<const sockaddr*>(&topics), sizeof topics) != 0)
+  if (bind(netlink.get(), reinterpret_cast<const sockaddr*>(&topics), sizeof topics) != 0)
     return failed_to("watch the network interfaces");
-  return std::move(news);
+  return std::move(netlink);
 }
 
 void drain(const Descriptor& socket) {

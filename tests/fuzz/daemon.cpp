@@ -116,15 +116,16 @@ os::Descriptor make_channel_socket(std::vector<os::Descriptor>& held) {
   return os::Descriptor{ends[1]};
 }
 
-std::vector<os::Descriptor> pick_descriptors(Input& input, control::Opcode ask,
+std::vector<os::Descriptor> pick_descriptors(Input& input, control::Opcode opcode,
                                              std::vector<os::Descriptor>& held) {
   std::vector<os::Descriptor> chosen;
   using control::Opcode;
   if (input.below(16) == 1)
-    ask = input.one_of({Opcode::survey, Opcode::open_channel, Opcode::open_capture, Opcode::join});
-  if (ask == Opcode::open_channel) chosen.push_back(make_channel_socket(held));
-  if (ask == Opcode::open_capture) chosen.emplace_back(memfd_create("capture", 0));
-  if (ask != Opcode::join) return chosen;
+    opcode = input.one_of(
+        {Opcode::query_fabric, Opcode::open_channel, Opcode::open_capture, Opcode::join});
+  if (opcode == Opcode::open_channel) chosen.push_back(make_channel_socket(held));
+  if (opcode == Opcode::open_capture) chosen.emplace_back(memfd_create("capture", 0));
+  if (opcode != Opcode::join) return chosen;
   chosen.push_back(
       os::make_sealed_memory("mailbox", os::whole_pages(sizeof(Mailbox::Header))).value());
   chosen.emplace_back(eventfd(0, EFD_NONBLOCK));
@@ -135,17 +136,17 @@ std::vector<os::Descriptor> pick_descriptors(Input& input, control::Opcode ask,
 }
 
 control::Request make_daemon_request(Input& input, bool is_first) {
-  control::Request request{.ask = static_cast<control::Opcode>(input.below(
+  control::Request request{.opcode = static_cast<control::Opcode>(input.below(
                                static_cast<unsigned>(control::Opcode::run_command) + 2)),
                            .number = input.below(4),
                            .address = Gid::from_ipv4(INADDR_LOOPBACK + input.below(2)),
                            .text = {pick_settings(input)}};
   if (is_first && input.flag())
-    request.ask = input.one_of({control::Opcode::join, control::Opcode::open_session});
-  if (request.ask == control::Opcode::add_faults)
+    request.opcode = input.one_of({control::Opcode::join, control::Opcode::open_session});
+  if (request.opcode == control::Opcode::add_faults)
     request.text = {input.one_of({"unplug", "port=down", "address=127.0.0.9", "drop"})};
   if (input.below(8) == 1) request.text = {input.text()};
-  if (request.ask == control::Opcode::run_command) request.data = make_command(input);
+  if (request.opcode == control::Opcode::run_command) request.data = make_command(input);
   input.spoil(bytes_of(request));
   return request;
 }
@@ -173,7 +174,7 @@ void daemon_requests(Input input) {
     const bool is_new = !client || input.below(16) == 1;
     if (is_new) client = os::connect_to("fuzz").value();
     const control::Request request = make_daemon_request(input, is_new);
-    const std::vector<os::Descriptor> descriptors = pick_descriptors(input, request.ask, held);
+    const std::vector<os::Descriptor> descriptors = pick_descriptors(input, request.opcode, held);
     std::vector<int> numbers;
     std::ranges::transform(descriptors, std::back_inserter(numbers), &os::Descriptor::get);
     const std::size_t size = input.below(32) == 1 ? 1 + input.below(64) : sizeof request;

@@ -143,7 +143,7 @@ void packets(Input input) {
     Data datagram(valid.header.traits().header_size + size + wire::padding(size));
     wire::encode(valid.header, size, datagram);
     input.spoil_or_cut(datagram);
-    wire::is_intact({Gid::from_ipv4(1), Gid::from_ipv4(2)}, datagram);
+    wire::has_valid_icrc({Gid::from_ipv4(1), Gid::from_ipv4(2)}, datagram);
     if (datagram.size() >= wire::kGrhSize)
       wire::parse_prefix(Bytes{datagram}.first<wire::kGrhSize>());
     if (wire::Packet packet; wire::parse(datagram, packet)) target.receive(packet);
@@ -194,25 +194,25 @@ void iwarp(Input input) {
   if (const auto greeting = wire::mpa::StartupFrame::parse(hello))
     insist(wire::mpa::StartupFrame::parse(greeting->encode()).has_value());
 
-  const wire::mpa::Agreement agreement{.has_crc = input.flag(),
-                                       .sends_markers = input.flag(),
-                                       .receives_markers = input.flag(),
-                                       .ready = static_cast<std::uint8_t>(input.below(8)),
-                                       .inbound_reads = 2,
-                                       .outbound_reads = 2};
+  const wire::mpa::Negotiated negotiated{.has_crc = input.flag(),
+                                         .sends_markers = input.flag(),
+                                         .receives_markers = input.flag(),
+                                         .rtr = static_cast<std::uint8_t>(input.below(8)),
+                                         .inbound_reads = 2,
+                                         .outbound_reads = 2};
   Stage stage{{.buffer_size = kBufferSize}};
-  Pipe::End end{stage.a, agreement, input.flag()};
+  Pipe::End end{stage.a, negotiated, input.flag()};
   stage.a.aim_at(stage.b);
   end.stream.start_sending();
   std::array<std::uint32_t, wire::rdmap::kQueues> sequence_numbers{1, 1, 1};
-  wire::mpa::Framing framing{agreement.has_crc, agreement.receives_markers};
+  wire::mpa::Framing framing{negotiated.has_crc, negotiated.receives_markers};
   static Data room(2 * wire::mpa::Framing::kMaxFrame);
   while (!input.empty() && stage.a.qp.can_receive()) {
     set_to_work(stage.a, input);
     if (input.flag()) end.stream.on_written(end.stream.produce(room));
     const Data message = make_message(input, stage.a, sequence_numbers);
     std::ranges::copy(message, wire::mpa::Framing::message_in(room).begin());
-    const MutableBytes frame = MutableBytes{room}.first(framing.seal(room, message.size()));
+    const MutableBytes frame = MutableBytes{room}.first(framing.frame(room, message.size()));
     input.spoil(frame);
     end.received.insert(end.received.end(), frame.begin(), frame.end());
     const auto used = static_cast<std::ptrdiff_t>(end.stream.receive(end.received));

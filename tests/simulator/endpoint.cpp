@@ -139,7 +139,7 @@ Result<> Endpoint::post_receive(std::vector<ibv_sge> buffers, std::uint64_t wr_i
   const ibv_recv_wr request{
       .wr_id = wr_id, .sg_list = buffers.data(), .num_sge = static_cast<int>(buffers.size())};
   ReceiveQueue& queue = *qp.receive_target(kSrqNumber).queue;
-  if (!queue.post(request)) return queue.explain_refusal(request);
+  if (!queue.post(request)) return queue.explain_error(request);
   host.scheduler.schedule(qp);
   return {};
 }

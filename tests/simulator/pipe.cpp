@@ -2,14 +2,14 @@
 
 namespace verbena::sim {
 
-Pipe::End::End(Endpoint& of, wire::mpa::Agreement agreement, bool is_initiator)
-    : stream{of.qp, (agreement.is_initiator = is_initiator, agreement), 1460, "the peer"} {
+Pipe::End::End(Endpoint& of, wire::mpa::Negotiated negotiated, bool is_initiator)
+    : stream{of.qp, (negotiated.is_initiator = is_initiator, negotiated), 1460, "the peer"} {
   of.host.port.kind = LinkKind::iwarp;
   of.host.port.model = Model{}.over_iwarp();
 }
 
-Pipe::Pipe(Endpoint& initiator, Endpoint& responder, const wire::mpa::Agreement& agreement)
-    : near{initiator, agreement, true}, far{responder, agreement, false} {
+Pipe::Pipe(Endpoint& initiator, Endpoint& responder, const wire::mpa::Negotiated& negotiated)
+    : near{initiator, negotiated, true}, far{responder, negotiated, false} {
   near.stream.start_sending();
   initiator.aim_at(responder);
   responder.aim_at(initiator);

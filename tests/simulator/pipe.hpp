@@ -9,7 +9,7 @@ namespace verbena::sim {
 class Pipe {
  public:
   struct End {
-    End(Endpoint& of, wire::mpa::Agreement agreement, bool is_initiator);
+    End(Endpoint& of, wire::mpa::Negotiated negotiated, bool is_initiator);
 
     iwarp::Stream stream;
     Data all_written;
@@ -17,7 +17,7 @@ class Pipe {
     Data received;  ///< Less than a frame.
   };
 
-  Pipe(Endpoint& initiator, Endpoint& responder, const wire::mpa::Agreement& agreement);
+  Pipe(Endpoint& initiator, Endpoint& responder, const wire::mpa::Negotiated& negotiated);
 
   /// Carries up to `most` bytes each way, and returns whether there were any.
   bool carry(std::size_t most);

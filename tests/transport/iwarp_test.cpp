@@ -4,13 +4,13 @@
 namespace verbena::sim {
 namespace {
 
-using wire::mpa::Agreement;
+using wire::mpa::Negotiated;
 using wire::rdmap::Cause;
 
 struct StreamPair : Pair, Pipe {
-  explicit StreamPair(Agreement agreement = {.inbound_reads = 4, .outbound_reads = 4},
+  explicit StreamPair(Negotiated negotiated = {.inbound_reads = 4, .outbound_reads = 4},
                       std::uint64_t seed = 1)
-      : Pair{{}, {}, seed}, Pipe{a, b, agreement} {}
+      : Pair{{}, {}, seed}, Pipe{a, b, negotiated} {}
 
   void converse(std::size_t largest_piece = 4096) {
     while (Pipe::carry(1 + random() % largest_piece)) {
@@ -60,11 +60,11 @@ TEST(Iwarp, EveryOperationArrivesWholeHoweverTheStreamIsCut) {
 }
 
 TEST(Iwarp, TheResponderWaitsToHearBeforeItSpeaks) {
-  for (const std::uint8_t ready : {wire::mpa::kNone, wire::mpa::kByWrite}) {
-    StreamPair net{{.ready = ready}};
+  for (const std::uint8_t ready : {wire::mpa::kNone, wire::mpa::kRtrWrite}) {
+    StreamPair net{{.rtr = ready}};
     ASSERT_TRUE(net.b.post(IBV_WR_RDMA_WRITE, {0, 100}));
     net.converse();
-    EXPECT_EQ(same_bytes(net, {0, 100}), ready == wire::mpa::kByWrite);
+    EXPECT_EQ(same_bytes(net, {0, 100}), ready == wire::mpa::kRtrWrite);
     EXPECT_EQ(net.b.qp.counters[Counter::requests_served], 0);
   }
 }

@@ -77,9 +77,9 @@ TEST(Icrc, SealingGivesWhatLinuxGave) {
   for (const CapturedPacket& each : all_roce_packets()) {
     std::vector<std::uint8_t> sealed = each.datagram;
     std::fill(sealed.end() - kIcrcSize, sealed.end(), 0);
-    seal(each.flow, each.identification, sealed);
+    write_icrc(each.flow, each.identification, sealed);
     EXPECT_EQ(sealed, each.datagram);
-    EXPECT_TRUE(is_intact(each.flow, each.datagram));
+    EXPECT_TRUE(has_valid_icrc(each.flow, each.datagram));
   }
 }
 
@@ -89,10 +89,10 @@ TEST(Icrc, AnyIdentificationPassesAndAFlippedBitDoesNot) {
   for (std::size_t size = kBthSize + kIcrcSize; size <= 4096 + 32; size += 4) {
     std::vector<std::uint8_t> datagram(size);
     std::ranges::generate(datagram, [&] { return random() & 0xFF; });
-    seal(flow, static_cast<std::uint16_t>(random()), datagram);
-    ASSERT_TRUE(is_intact(flow, datagram)) << size;
+    write_icrc(flow, static_cast<std::uint16_t>(random()), datagram);
+    ASSERT_TRUE(has_valid_icrc(flow, datagram)) << size;
     datagram[5 + random() % (size - 5)] ^= static_cast<std::uint8_t>(1U << random() % 8);
-    ASSERT_FALSE(is_intact(flow, datagram)) << size;
+    ASSERT_FALSE(has_valid_icrc(flow, datagram)) << size;
   }
 }
 
@@ -104,7 +104,7 @@ TEST(Icrc, ItChangesWithThePayloadAsAnotherLibrarysCrcDoes) {
     std::vector<std::uint8_t> filled = zeros;
     std::generate_n(&filled[kBthSize], size, [&] { return random() & 0xFF; });
     const auto both = [&](std::vector<std::uint8_t>& datagram) {
-      seal(flow, 0, datagram);
+      write_icrc(flow, 0, datagram);
       std::uint32_t icrc = 0;
       std::memcpy(&icrc, &datagram[kBthSize + size], sizeof icrc);
       return icrc ^ crc32_gzip_refl(0, &datagram[kBthSize], size);
@@ -125,7 +125,7 @@ std::vector<std::uint8_t> encode_again(Bytes message, std::set<rdmap::Opcode>& s
   } else {
     std::ranges::copy(payload, out.subspan(header.size()).begin());
   }
-  room.resize(mpa::Framing{false, false}.seal(room, message.size()));
+  room.resize(mpa::Framing{false, false}.frame(room, message.size()));
   return room;
 }
 
@@ -165,7 +165,7 @@ TEST(Crc32, AgreesWithIsalAtEverySizeAndAlignment) {
   }
 }
 
-TEST(DatagramPrefix, GivesBackItsAddressesInEitherVersionOfIp) {
+TEST(GrhBuffer, GivesBackItsAddressesInEitherVersionOfIp) {
   for (const AddressVector& sent : {AddressVector{.source = Gid::from_ipv4(1),
                                    .destination = Gid::from_ipv4(2),
                                    .traffic_class = 8,
@@ -175,9 +175,9 @@ TEST(DatagramPrefix, GivesBackItsAddressesInEitherVersionOfIp) {
                                     .flow_label = 77,
                                     .traffic_class = 8,
                                     .hop_limit = 3}}) {
-    EXPECT_EQ(parse_prefix(datagram_prefix(sent, 100)), sent);
+    EXPECT_EQ(parse_prefix(grh_buffer(sent, 100)), sent);
   }
-  EXPECT_EQ(parse_prefix(DatagramPrefix{}), std::nullopt);
+  EXPECT_EQ(parse_prefix(GrhBuffer{}), std::nullopt);
 }
 
 }  // namespace

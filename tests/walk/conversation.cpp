@@ -48,12 +48,12 @@ Conversation::Conversation(Network& network, Host& here, Host& there, bool is_iw
   if (is_iwarp) {
     const bool has_markers = network.chance(0.3);
     pipe_.emplace(*first_.end, *second_.end,
-                  wire::mpa::Agreement{.has_crc = network.chance(0.3),
-                                       .sends_markers = has_markers,
-                                       .receives_markers = has_markers,
-                                       .ready = wire::mpa::kByWrite,
-                                       .inbound_reads = settings_.read_depth,
-                                       .outbound_reads = settings_.read_depth});
+                  wire::mpa::Negotiated{.has_crc = network.chance(0.3),
+                                        .sends_markers = has_markers,
+                                        .receives_markers = has_markers,
+                                        .rtr = wire::mpa::kRtrWrite,
+                                        .inbound_reads = settings_.read_depth,
+                                        .outbound_reads = settings_.read_depth});
     return;
   }
   first_.end->connect(*second_.end);

@@ -53,7 +53,7 @@ void ControlThread::take_snapshot() {
                                     kLinkNames[static_cast<std::size_t>(port.kind)],
                                     {to_string(port.gids[0].gid)},
                                     port.is_up,
-                                    port.imposed.is_unplugged,
+                                    port.injected.is_unplugged,
                                     mtu_bytes(port.mtu)};
   }
   std::vector<const QueuePair*> qps;

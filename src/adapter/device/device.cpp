@@ -107,7 +107,7 @@ Result<> Device::open(const Port& port, EventTarget& events) {
   const std::scoped_lock lifecycle{lifecycle_};
   Result<> opened = attach(port).and_then([&]() -> Result<> {
     const Exclusive exclusive{*this};
-    if (port.imposed.is_unplugged)
+    if (port.injected.is_unplugged)
       return refuse(ENODEV, "{} is unplugged; run verbena fault plug", port.name);
     contexts_[&events] = &port;
     return {};
@@ -227,7 +227,7 @@ void Device::flush_capture() {
   };
   for (const Instant end = os::now() + kCaptureTimeout; !send_backlog() && os::now() < end;)
     std::this_thread::sleep_for(1ms);
-  member_->daemon()->survey();
+  member_->daemon()->query_fabric();
 }
 
 // Workers

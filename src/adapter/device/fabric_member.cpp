@@ -32,7 +32,7 @@ Result<std::unique_ptr<FabricMember>> FabricMember::join(const Settings& setting
   VERBENA_TRY(
       joined,
       control::Client::open(
-          settings.fabric, {.ask = control::Opcode::join, .text = {settings.to_lines()}},
+          settings.fabric, {.opcode = control::Opcode::join, .text = {settings.to_lines()}},
           std::array{mailbox->fd(), mailbox->wakeup().fd(), control_fd.get(), counters_fd.get()}));
   auto& [daemon, answer] = joined;
   daemon.outlast_timeouts();  // Traffic goes on however long the daemon is stopped.

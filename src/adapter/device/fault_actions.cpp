@@ -84,7 +84,7 @@ void fail_port(Device& device, const Port& port, std::string_view cause) {
   for (const auto& [context, its_port] : device.contexts()) {
     if (its_port != &port) continue;
     notifier.raise(*context, IBV_EVENT_DEVICE_FATAL);
-    if (port.imposed.is_unplugged) context->on_removal();
+    if (port.injected.is_unplugged) context->on_removal();
   }
   stop_qps(device, [&](QueuePair& qp) {
     if (&qp.port == &port) qp.stop();

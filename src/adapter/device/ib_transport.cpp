@@ -2,6 +2,7 @@
 
 #include "adapter/device/fabric_member.hpp"
 #include "protocol/transport/straight_path.hpp"
+#include "protocol/wire/network_header.hpp"
 
 namespace verbena {
 namespace {
@@ -100,7 +101,7 @@ std::shared_ptr<Route> IbTransport::route(const Port& port, const AddressVector&
   if (!to.is_multicast())
     return port.is_local(to) || !wire_ ? local_.route_to(slot) : over_wire(to);
   const auto beyond =
-      port.multicasts_on_wire() ? over_wire(ip_group_for(to, av.source.is_ipv4())) : nullptr;
+      port.multicasts_on_wire() ? over_wire(wire::ip_group_for(to, av.source.is_ipv4())) : nullptr;
   return port.wire_only ? beyond : local_.route_to_group(to, beyond);
 }
 

@@ -7,25 +7,25 @@ namespace {
 constexpr int kBuffersInTurn = 4;
 
 /// How long an end waits before its first frame, unless it hears one.
-Duration start_delay_for(const wire::mpa::Agreement& agreement, const TcpConnection& tcp) {
+Duration start_delay_for(const wire::mpa::Negotiated& negotiated, const TcpConnection& tcp) {
   constexpr Duration kInitiatorsLongest = 50ms;
 
   // A responder is to wait for the initiator. But Linux's siw may be waiting for us.
-  if (!agreement.is_initiator) return 500ms;
+  if (!negotiated.is_initiator) return 500ms;
   // siw loses a frame that comes right after its reply. One that was slow to reply is slow
   // here.
-  if (agreement.ready == wire::mpa::kNone) return kInitiatorsLongest;
+  if (negotiated.rtr == wire::mpa::kNone) return kInitiatorsLongest;
   return std::min(tcp.time_since_output(), kInitiatorsLongest);
 }
 
 }  // namespace
 
 void IwarpTransport::adopt(Instant now, QueuePair& qp, os::Descriptor socket,
-                           const wire::mpa::Agreement& agreement) {
+                           const wire::mpa::Negotiated& negotiated) {
   Connection& connection =
-      connections_.try_emplace(&qp, qp, std::move(socket), agreement).first->second;
-  if (agreement.is_initiator || agreement.ready == wire::mpa::kNone)
-    delayed_starts_.emplace(now + start_delay_for(agreement, connection.tcp), &qp);
+      connections_.try_emplace(&qp, qp, std::move(socket), negotiated).first->second;
+  if (negotiated.is_initiator || negotiated.rtr == wire::mpa::kNone)
+    delayed_starts_.emplace(now + start_delay_for(negotiated, connection.tcp), &qp);
   if (!watch(connection, EPOLL_CTL_ADD))
     qp.fail(IBV_EVENT_QP_FATAL, os::failed_to("watch its socket").value().reason);
   advance(connection);

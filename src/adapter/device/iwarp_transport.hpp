@@ -31,16 +31,17 @@ class IwarpTransport final : public Transport {
 
   /// Takes over a connection whose MPA startup is done, and puts the queue pair in RTS.
   void adopt(Instant now, QueuePair& qp, os::Descriptor socket,
-             const wire::mpa::Agreement& agreement);
+             const wire::mpa::Negotiated& negotiated);
   /// The connection has ended. Takes in what came first, so that the program sees that first too.
   void finish(const QueuePair& qp);
 
  private:
   struct Connection {
-    Connection(QueuePair& queue_pair, os::Descriptor socket, const wire::mpa::Agreement& agreement)
+    Connection(QueuePair& queue_pair, os::Descriptor socket,
+               const wire::mpa::Negotiated& negotiated)
         : qp{queue_pair},
           tcp{std::move(socket)},
-          stream{qp, agreement, tcp.segment_size(), tcp.peer()} {}
+          stream{qp, negotiated, tcp.segment_size(), tcp.peer()} {}
 
     QueuePair& qp;
     TcpConnection tcp;

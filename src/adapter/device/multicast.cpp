@@ -2,6 +2,7 @@
 
 #include "adapter/device/ib_transport.hpp"
 #include "adapter/device/qp_commands.hpp"
+#include "protocol/wire/network_header.hpp"
 
 namespace verbena {
 
@@ -48,7 +49,7 @@ Result<> MulticastGroups::join(FabricMember& member, const Port& port, const Gid
     // Senders may use either version of IP. The one that the port prefers has to work.
     const bool prefers_ipv4 = port.gids[0].gid.is_ipv4();
     for (const bool over_ipv4 : {prefers_ipv4, !prefers_ipv4}) {
-      const Gid address = ip_group_for(group, over_ipv4);
+      const Gid address = wire::ip_group_for(group, over_ipv4);
       if (over_ipv4 != prefers_ipv4 && group.is_ipv4()) break;
       auto joined = open_group_socket(address, port.gids[0].interface_index)
                         .and_then([&](os::Descriptor socket) {
@@ -57,13 +58,13 @@ Result<> MulticastGroups::join(FabricMember& member, const Port& port, const Gid
       if (over_ipv4 == prefers_ipv4) VERBENA_CHECK(joined);
     }
   }
-  return daemon->enlist(control::Client::group_name(group));
+  return daemon->join_set(control::Client::group_name(group));
 }
 
 void MulticastGroups::leave(FabricMember& member, const Gid& group) {
   if (const std::scoped_lock lock{device_.wire().mutex()}; device_.wire().is_open())
     device_.wire().input()->remove_sockets(group);
-  member.daemon()->withdraw(control::Client::group_name(group));
+  member.daemon()->leave_set(control::Client::group_name(group));
 }
 
 }  // namespace verbena

@@ -15,11 +15,10 @@ struct Activity {
 
 /// Decides what the progress thread does next for one worker. It has no thread, lock or clock.
 ///
-///     spin  ◄──────►  sleep       Every packet is served at once, by a spinning or a woken thread.
-///       ▲ └────┐ ┌──────┘
-///       │      ▼ ▼                Waking the thread costs a polling program more than the packet
-///       └────── nap               itself, so the thread only looks whether the program still
-///       polls.
+///     spin ◄──► sleep    Every packet is served at once, by a spinning or a woken thread.
+///      ▲ │       │
+///      │ ▼       │        A wake-up costs a polling program more than the packet does,
+///      nap ◄─────┘        so the thread only looks whether the program still polls.
 class ProgressPolicy {
  public:
   enum class Mode : std::uint8_t { spin, sleep, nap };

@@ -156,7 +156,7 @@ Result<> handle_stream_event(Device& device, const control::StreamEvent& event,
     QueuePair* const qp = worker.find(event.qpn);
     if (qp != nullptr && has_ended) transport->finish(*qp);
     if (qp != nullptr && !has_ended && qp->state() <= IBV_QPS_RTR) {
-      transport->adopt(guard.clock.now(), *qp, std::move(socket), event.agreement);
+      transport->adopt(guard.clock.now(), *qp, std::move(socket), event.negotiated);
       return {};
     }
   }

@@ -11,7 +11,7 @@ void raise_port_events(Device& device, std::span<const Port> old_ports) {
   Notifier& notifier = device.workers()[0].notifier();
   for (const auto& [context, port] : device.contexts()) {
     const Port& before = old_ports[port->index];
-    if (port->imposed.is_unplugged || before.imposed.is_unplugged) continue;
+    if (port->injected.is_unplugged || before.injected.is_unplugged) continue;
     if (port->is_up != before.is_up)
       notifier.raise(*context, port->is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
     if (port->shown_gids() != before.shown_gids()) notifier.raise(*context, IBV_EVENT_GID_CHANGE);
@@ -27,13 +27,14 @@ void apply_port_states(Device& device, Bytes states, std::span<const Port> old_p
       if (device.wire().is_open() && port.find_gid(entry.gid) == nullptr)
         device.wire().input()->remove_sockets(entry.gid);
     }
-    if (port.imposed.is_unplugged && !before.imposed.is_unplugged && occasion == Reload::on_change)
+    if (port.injected.is_unplugged && !before.injected.is_unplugged &&
+        occasion == Reload::on_change)
       fail_port(device, port, "it has been unplugged");
   }
 }
 
 /// A rule that is no longer in force explains no later failure.
-void withdraw_blame(Device& device, FabricMember& member, Worker& worker) {
+void forget_cleared_rules(Device& device, FabricMember& member, Worker& worker) {
   worker.for_each_qp([&](QueuePair& qp) {
     if (qp.last_fault.empty() || device.injector().has_rule(qp.last_fault)) return;
     qp.blames_fault = false;
@@ -57,7 +58,7 @@ void reload(Device& device, FabricMember& member, Reload occasion) {
       if (occasion == Reload::on_change) fire_at_once(device, rule);
     }
     device.workers().for_each([&](Worker& worker) {
-      withdraw_blame(device, member, worker);
+      forget_cleared_rules(device, member, worker);
       if (worker.transport() != nullptr) worker.transport()->reload();
     });
     for (const Port& port : device.ports()) {
@@ -107,7 +108,7 @@ std::vector<bool> find_present(Device& device) {
   }
   const std::scoped_lock lock{device.mutex()};
   std::vector<bool> present;
-  for (const Port& port : device.ports()) present.push_back(!port.imposed.is_unplugged);
+  for (const Port& port : device.ports()) present.push_back(!port.injected.is_unplugged);
   return present;
 }
 

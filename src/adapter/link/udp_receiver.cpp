@@ -69,7 +69,7 @@ void UdpReceiver::deliver(const Clock& clock, const ReceivingSocket& from, std::
   do {
     const Bytes datagram = rest.first(std::min(std::max<std::size_t>(each, 1), rest.size()));
     rest = rest.subspan(datagram.size());
-    if (!wire::is_intact(flow, datagram)) {
+    if (!wire::has_valid_icrc(flow, datagram)) {
       listener_.on_drop(from.address, Counter::dropped_bad_icrc, {});
     } else if (!wire::parse(datagram.first(datagram.size() - wire::kIcrcSize), packet)) {
       listener_.on_drop(from.address, Counter::dropped_malformed, {});

@@ -54,7 +54,7 @@ void UdpSender::add(const UdpPath& path, const wire::OutPacket& packet) {
   packet.payload.copy_to(datagram.subspan(header_size));
   std::ranges::fill(datagram.last(padding + wire::kIcrcSize), 0);
   // Segmentation numbers the datagrams of each message 0, 1, 2...
-  wire::seal(path.flow, run.datagrams++, datagram);
+  wire::write_icrc(path.flow, run.datagrams++, datagram);
   if (packet.is_corrupt) datagram.back() ^= 1;
   run.bytes += size;
   used_ += size;
@@ -103,7 +103,7 @@ void UdpSender::send_one_by_one(const Run& run) {
     single.offset += done;
     single.bytes = std::min<std::uint32_t>(run.datagram_size, run.bytes - done);
     single.datagrams = 1;
-    wire::seal(path_->flow, 0, buffer_.slice(single.offset, single.bytes));
+    wire::write_icrc(path_->flow, 0, buffer_.slice(single.offset, single.bytes));
     if (send({&single, 1}) == 0) report_loss(single);
   }
 }
@@ -111,12 +111,12 @@ void UdpSender::send_one_by_one(const Run& run) {
 void UdpSender::report_loss(const Run& run) {
   // A full buffer, or a firewall's drop, is loss like any other.
   const int error = errno;
-  const bool is_news = error != EAGAIN && error != ENOBUFS && error != EPERM &&
-                       std::exchange(last_error_, error) != error;
+  const bool is_new_error = error != EAGAIN && error != ENOBUFS && error != EPERM &&
+                            std::exchange(last_error_, error) != error;
   for (unsigned i = 0; i < run.datagrams; ++i) {
     listener_.on_drop(
         path_->flow.source, Counter::dropped_send_error,
-        !is_news || i > 0
+        !is_new_error || i > 0
             ? ""
             : text("cannot send {} to {}: {}; check {}", counted(run.datagram_size, "byte"),
                    to_string(path_->flow.destination), os::describe_error(error),

@@ -119,16 +119,6 @@ void SendingSocket::mark_for(const AddressVector& av) {
   set_option(fd, level, is_ipv4 ? IP_MULTICAST_TTL : IPV6_MULTICAST_HOPS, hop_limit);
 }
 
-Gid ip_group_for(const Gid& multicast_gid, bool over_ipv4) {
-  const Gid tail = Gid::from_ipv4(multicast_gid.ipv4());
-  const bool embeds_ipv4 =
-      tail.is_multicast() && multicast_gid.bytes[10] == 0xFF && multicast_gid.bytes[11] == 0xFF;
-  if (embeds_ipv4 && (over_ipv4 || multicast_gid.is_ipv4())) return tail;
-  if (!over_ipv4) return multicast_gid;
-  return Gid::from_ipv4(239U << 24 |
-                        static_cast<std::uint32_t>(stable_hash(multicast_gid.bytes) >> 40));
-}
-
 Result<os::Descriptor> open_group_socket(const Gid& group, unsigned interface) {
   const os::SocketAddress address{group, wire::kRocePort, interface};
   auto socket = open_receiving_socket(address, SO_REUSEADDR);

@@ -52,10 +52,6 @@ struct SendingSocket {
 /// An unconnected socket that never fragments, which makes the IPv4 Identification predictable.
 Result<SendingSocket> open_sending_socket(const LocalAddress& address);
 
-/// The IP group that carries a multicast GID. Over IPv4, one that is not itself an IPv4 group is
-/// hashed into 239.0.0.0/8.
-Gid ip_group_for(const Gid& multicast_gid, bool over_ipv4);
-
 /// A socket that gets a copy of what arrives for an IP group on an interface.
 Result<os::Descriptor> open_group_socket(const Gid& group, unsigned interface);
 

@@ -40,19 +40,19 @@ Gid link_local_address(const Port& port) {
 /// stands for the machine's other addresses, or on the wire for those of the loopback interface.
 std::vector<GidEntry> addresses_of(const Port& port, const Interfaces& interfaces) {
   std::vector<GidEntry> all;
-  const bool is_first = port.home == Gid::from_ipv4(INADDR_LOOPBACK);
+  const bool is_first = port.loopback == Gid::from_ipv4(INADDR_LOOPBACK);
   for (const Interface& interface : interfaces) {
-    if (interface.is_loopback && !port.home.is_zero())
-      all.insert(all.begin(), {port.home, interface.name, interface.index});
-    const bool is_ours = port.home.is_zero()
+    if (interface.is_loopback && !port.loopback.is_zero())
+      all.insert(all.begin(), {port.loopback, interface.name, interface.index});
+    const bool is_ours = port.loopback.is_zero()
                              ? interface.name == port.netdev
                              : is_first && (interface.is_loopback || !port.wire_only);
     if (!is_ours) continue;
     for (const Gid& address : interface.addresses)
       all.push_back({address, interface.name, interface.index});
   }
-  if (!port.imposed.address.is_zero() && !all.empty())
-    all = {{port.imposed.address, all[0].interface, all[0].interface_index}};
+  if (!port.injected.address.is_zero() && !all.empty())
+    all = {{port.injected.address, all[0].interface, all[0].interface_index}};
   const auto is_link_local = [](const GidEntry& entry) { return entry.gid.is_link_local(); };
   if (port.model.gids != Model::Gids::ours && !port.is_iwarp() && !all.empty() &&
       std::ranges::none_of(all, is_link_local)) {
@@ -65,7 +65,7 @@ void add_gid(Port& port, const GidEntry& entry) {
   std::vector<GidEntry>& table = port.gids;
   const auto is_empty = [](const GidEntry& slot) { return slot.gid.is_zero(); };
   auto slot = std::ranges::find_if(table, [&](const GidEntry& each) {
-    return each.gid == entry.gid || (is_empty(each) && each.former == entry.gid);
+    return each.gid == entry.gid || (is_empty(each) && each.last_gid == entry.gid);
   });
   if (table.empty()) table.resize(2), slot = table.begin();
   if (slot == table.end())
@@ -102,7 +102,7 @@ Result<> attach_to_loopback(Port& port, unsigned nth, const Interfaces& interfac
   if (loopback == interfaces.end() || (port.wire_only && !loopback->is_up)) {
     return refuse(ENETDOWN, "the loopback interface is down; run ip link set lo up");
   }
-  port.home = Gid::from_ipv4(INADDR_LOOPBACK + nth);
+  port.loopback = Gid::from_ipv4(INADDR_LOOPBACK + nth);
   if (port.wire_only) port.netdev = loopback->name;
   port.guid = make_guid(text("{} {}", port.name, nth));
   return {};
@@ -152,13 +152,13 @@ Result<> check_rule_devices(const faults::Rules& rules, const std::vector<Port>&
 }
 
 void apply_fault_rules(const faults::Rules& rules, Port& port) {
-  port.imposed = {};
+  port.injected = {};
   for (const faults::Rule& rule : rules) {
     if (rule.action == faults::Action::address) port.machine_addresses.push_back(rule.address);
     if (!rule.filter.device.empty() && rule.filter.device != port.name) continue;
-    if (rule.action == faults::Action::port) port.imposed.is_down = !rule.is_on;
-    if (rule.action == faults::Action::plug) port.imposed.is_unplugged = !rule.is_on;
-    if (rule.action == faults::Action::address) port.imposed.address = rule.address;
+    if (rule.action == faults::Action::port) port.injected.is_down = !rule.is_on;
+    if (rule.action == faults::Action::plug) port.injected.is_unplugged = !rule.is_on;
+    if (rule.action == faults::Action::address) port.injected.address = rule.address;
   }
 }
 
@@ -171,14 +171,14 @@ void refresh_port(Port& port, const Interfaces& interfaces, const faults::Rules&
   apply_fault_rules(rules, port);
   const auto interface = std::ranges::find(interfaces, port.netdev, &Interface::name);
   const bool has_link = port.netdev.empty() || (interface != interfaces.end() && interface->is_up);
-  port.is_up = has_link && !port.imposed.is_down && !port.imposed.is_unplugged;
+  port.is_up = has_link && !port.injected.is_down && !port.injected.is_unplugged;
   if (interface != interfaces.end()) port.mtu = largest_mtu_within(interface->mtu);
   if (port.kind == LinkKind::ib) return;
 
   const std::vector<GidEntry> addresses = addresses_of(port, interfaces);
   for (GidEntry& slot : port.gids) {
     if (!slot.gid.is_zero() && std::ranges::count(addresses, slot.gid, &GidEntry::gid) == 0)
-      slot.former = std::exchange(slot.gid, {});
+      slot.last_gid = std::exchange(slot.gid, {});
   }
   for (const GidEntry& entry : addresses) add_gid(port, entry);
 }

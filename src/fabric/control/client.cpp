@@ -47,10 +47,10 @@ bool is_passing(int error) {
 
 }  // namespace
 
-Result<std::pair<Client, Client::Answer>> Client::open(std::string_view fabric,
-                                                       const Request& request,
-                                                       std::span<const int> descriptors) {
-  const auto attempt = [&]() -> Result<std::pair<Client, Answer>> {
+Result<std::pair<Client, Client::Response>> Client::open(std::string_view fabric,
+                                                         const Request& request,
+                                                         std::span<const int> descriptors) {
+  const auto attempt = [&]() -> Result<std::pair<Client, Response>> {
     auto socket = connect_or_start(daemon_address(fabric));
     VERBENA_CHECK(socket);
     VERBENA_CHECK(check_owner(*socket, fabric));
@@ -77,7 +77,8 @@ Result<Client> Client::open_existing(std::string_view fabric) {
   return Client{std::move(socket)};
 }
 
-Result<Client::Answer> Client::exchange(const Request& request, std::span<const int> descriptors) {
+Result<Client::Response> Client::exchange(const Request& request,
+                                          std::span<const int> descriptors) {
   VERBENA_CHECK(os::send_message(fd(), bytes_of(request), descriptors));
   const Buffer<std::uint8_t> room{sizeof(Reply) + kMaxAttachment};
   auto received = os::receive_message(fd(), room.slice(0, room.size()));
@@ -89,7 +90,7 @@ Result<Client::Answer> Client::exchange(const Request& request, std::span<const 
     return refuse(ETIMEDOUT, "the daemon does not answer; resume or end \"verbena daemon\"");
   }
   VERBENA_CHECK(received);
-  Answer answer;
+  Response answer;
   const Bytes message = room.slice(0, std::min(received->size, room.size()));
   std::memcpy(bytes_of(answer.reply).data(), message.data(),
               std::min(message.size(), sizeof(Reply)));
@@ -103,7 +104,7 @@ Result<Client::Answer> Client::exchange(const Request& request, std::span<const 
   return answer;
 }
 
-Result<Client::Answer> Client::call(const Request& request, std::span<const int> descriptors) {
+Result<Client::Response> Client::call(const Request& request, std::span<const int> descriptors) {
   VERBENA_TRY(answer, exchange(request, descriptors));
   if (answer.reply.error != 0) return refuse(answer.reply.error, "{}", answer.reply.text.view());
   return std::move(answer);
@@ -115,7 +116,7 @@ bool Client::is_lost() const {
 }
 
 Result<Client::Process> Client::find_process(Slot slot) {
-  VERBENA_TRY(answer, call({.ask = Opcode::find_process, .number = slot}));
+  VERBENA_TRY(answer, call({.opcode = Opcode::find_process, .number = slot}));
   answer.descriptors.resize(3);
   VERBENA_TRY(mailbox,
               Mailbox::open(std::move(answer.descriptors[0]), std::move(answer.descriptors[1])));
@@ -126,7 +127,7 @@ Result<Client::Process> Client::find_process(Slot slot) {
 
 Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
   const Request request{
-      .ask = Opcode::borrow_socket, .number = address.interface, .address = address.gid};
+      .opcode = Opcode::borrow_socket, .number = address.interface, .address = address.gid};
   auto answer = call(request);
   // The last job's daemon may still be closing the port, or telling a peer of that job's end.
   for (Duration pause = 1ms; !answer && answer.error().code == EADDRINUSE && pause < 1s;
@@ -140,13 +141,13 @@ Result<os::Descriptor> Client::borrow_socket(const LocalAddress& address) {
 }
 
 std::vector<std::uint8_t> Client::describe_ports(const Settings& settings) {
-  return call({.ask = Opcode::describe_ports, .text = {settings.to_lines()}})
-      .value_or(Answer{})
+  return call({.opcode = Opcode::describe_ports, .text = {settings.to_lines()}})
+      .value_or(Response{})
       .attachment;
 }
 
 Result<faults::Rules> Client::list_faults() {
-  VERBENA_TRY(answer, call({.ask = Opcode::list_faults}));
+  VERBENA_TRY(answer, call({.opcode = Opcode::list_faults}));
   faults::Rules rules;
   for (const std::string& line :
        split_list(std::string{answer.attachment.begin(), answer.attachment.end()}, "\n")) {
@@ -157,7 +158,7 @@ Result<faults::Rules> Client::list_faults() {
 }
 
 Result<ControlAccess> Client::find_control_page(Slot slot) {
-  VERBENA_TRY(answer, call({.ask = Opcode::find_control_page, .number = slot}));
+  VERBENA_TRY(answer, call({.opcode = Opcode::find_control_page, .number = slot}));
   answer.descriptors.resize(3);
   VERBENA_TRY(control_page, os::map<ControlFile>(answer.descriptors[0].get()));
   return ControlAccess{static_cast<pid_t>(answer.reply.number), std::move(control_page),
@@ -167,45 +168,47 @@ Result<ControlAccess> Client::find_control_page(Slot slot) {
 
 Result<os::Descriptor> Client::open_capture(const std::string& path) {
   VERBENA_TRY(file, capture::open_file(path));
-  VERBENA_TRY(answer, call({.ask = Opcode::open_capture}, std::array{file.get()}));
+  VERBENA_TRY(answer, call({.opcode = Opcode::open_capture}, std::array{file.get()}));
   answer.descriptors.resize(1);
   return std::move(answer.descriptors[0]);
 }
 
-Result<Reply> Client::survey(Opcode ask, std::string_view rules) {
-  return call({.ask = ask, .text = rules}).map([](const Answer& answer) { return answer.reply; });
+Result<Reply> Client::query_fabric(Opcode opcode, std::string_view rules) {
+  return call({.opcode = opcode, .text = rules}).map([](const Response& answer) {
+    return answer.reply;
+  });
 }
 
-Result<> Client::enlist(std::string_view set, Condition condition) {
-  VERBENA_CHECK(
-      call({.ask = Opcode::enlist, .number = static_cast<std::uint32_t>(condition), .text = set}));
+Result<> Client::join_set(std::string_view set, Condition condition) {
+  VERBENA_CHECK(call(
+      {.opcode = Opcode::join_set, .number = static_cast<std::uint32_t>(condition), .text = set}));
   return {};
 }
 
-void Client::withdraw(std::string_view set) {
+void Client::leave_set(std::string_view set) {
   // It can fail only if the daemon has gone, and then so has the set.
-  call({.ask = Opcode::withdraw, .text = set});
+  call({.opcode = Opcode::leave_set, .text = set});
 }
 
 SlotSet Client::members(std::string_view set) {
-  const auto answer = call({.ask = Opcode::list_members, .text = set});
+  const auto answer = call({.opcode = Opcode::list_members, .text = set});
   return answer ? answer->reply.members : SlotSet{};
 }
 
 Result<Client> Client::open_session(const Settings& settings) {
-  VERBENA_TRY(opened,
-              open(settings.fabric, {.ask = Opcode::open_session, .text = {settings.to_lines()}}));
+  VERBENA_TRY(opened, open(settings.fabric,
+                           {.opcode = Opcode::open_session, .text = {settings.to_lines()}}));
   if (!settings.capture.empty()) VERBENA_CHECK(opened.first.open_capture(settings.capture));
   return std::move(opened.first);
 }
 
 Result<> Client::open_channel(std::uint32_t number, int socket) {
-  VERBENA_CHECK(call({.ask = Opcode::open_channel, .number = number}, {&socket, 1}));
+  VERBENA_CHECK(call({.opcode = Opcode::open_channel, .number = number}, {&socket, 1}));
   return {};
 }
 
-Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command) {
-  Request request{.ask = Opcode::run_command, .number = channel};
+Result<Client::Response> Client::run_command(std::uint32_t channel, Bytes command) {
+  Request request{.opcode = Opcode::run_command, .number = channel};
   request.data = command;
   auto answer = exchange(request);
   if (!answer)
@@ -214,9 +217,9 @@ Result<Client::Answer> Client::run_command(std::uint32_t channel, Bytes command)
 }
 
 Result<std::string> find_tree(const Settings& settings, bool for_counters) {
-  auto opened = Client::open(
-      settings.fabric,
-      {.ask = Opcode::find_tree, .number = for_counters ? 1U : 0U, .text = {settings.to_lines()}});
+  auto opened = Client::open(settings.fabric, {.opcode = Opcode::find_tree,
+                                               .number = for_counters ? 1U : 0U,
+                                               .text = {settings.to_lines()}});
   VERBENA_CHECK(opened);
   return std::string{opened->second.reply.text.view()};
 }

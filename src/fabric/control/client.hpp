@@ -12,15 +12,15 @@ namespace verbena::control {
 /// One thread may use it at a time.
 class Client {
  public:
-  struct Answer {
+  struct Response {
     Reply reply;
     std::vector<os::Descriptor> descriptors;
     std::vector<std::uint8_t> attachment;
   };
 
   /// Connects and makes a first request, starting the daemon if there is none.
-  static Result<std::pair<Client, Answer>> open(std::string_view fabric, const Request& request,
-                                                std::span<const int> descriptors = {});
+  static Result<std::pair<Client, Response>> open(std::string_view fabric, const Request& request,
+                                                  std::span<const int> descriptors = {});
 
   /// Connects only if there is a daemon. Otherwise it fails with ECONNREFUSED.
   static Result<Client> open_existing(std::string_view fabric);
@@ -44,28 +44,28 @@ class Client {
   Result<ControlAccess> find_control_page(Slot slot);
   /// Has this connection's packets recorded, and returns the socket to send them to.
   Result<os::Descriptor> open_capture(const std::string& path);
-  /// `ask` is to survey, or to add or clear faults. Captures are written out by the time it
-  /// returns.
-  Result<Reply> survey(Opcode ask = Opcode::survey, std::string_view rules = {});
+  /// `opcode` is to query_fabric, or to add or clear faults. Captures are written out by the time
+  /// it returns.
+  Result<Reply> query_fabric(Opcode opcode = Opcode::query_fabric, std::string_view rules = {});
 
   // Named sets of processes: the members of a multicast group, the users of an XRC domain.
   static std::string group_name(const Gid& group) { return "group " + to_string(group); }
-  Result<> enlist(std::string_view set, Condition condition = Condition::none);
-  void withdraw(std::string_view set);
+  Result<> join_set(std::string_view set, Condition condition = Condition::none);
+  void leave_set(std::string_view set);
   SlotSet members(std::string_view set);
 
   // The connection manager, which has a connection of its own.
   static Result<Client> open_session(const Settings& settings);
   Result<> open_channel(std::uint32_t number, int socket);
   /// The reply may hold an error.
-  Result<Answer> run_command(std::uint32_t channel, Bytes command);
+  Result<Response> run_command(std::uint32_t channel, Bytes command);
 
  private:
   explicit Client(os::Descriptor socket) : socket_{std::move(socket)} {}
 
-  Result<Answer> exchange(const Request& request, std::span<const int> descriptors = {});
+  Result<Response> exchange(const Request& request, std::span<const int> descriptors = {});
   /// The same, with an error in the reply as an error.
-  Result<Answer> call(const Request& request, std::span<const int> descriptors = {});
+  Result<Response> call(const Request& request, std::span<const int> descriptors = {});
 
   os::Descriptor socket_;
   bool outlasts_timeouts_ = false;

@@ -10,7 +10,7 @@ namespace {
 struct PortState {
   struct Slot {
     Gid gid;
-    Gid former;
+    Gid last_gid;
     unsigned interface;
   };
   // Not bools, which would leave padding that compares unequal.
@@ -30,9 +30,9 @@ std::vector<std::uint8_t> write_port_states(std::span<const Port> ports) {
   };
   for (const Port& port : ports) {
     PortState state{static_cast<std::uint16_t>(port.is_up),
-                    static_cast<std::uint16_t>(port.imposed.is_unplugged), port.mtu};
+                    static_cast<std::uint16_t>(port.injected.is_unplugged), port.mtu};
     for (const GidEntry& entry : port.gids)
-      state.slots[state.slots_used++] = {entry.gid, entry.former, entry.interface_index};
+      state.slots[state.slots_used++] = {entry.gid, entry.last_gid, entry.interface_index};
     append(state);
   }
   for (const Gid& address : ports[0].machine_addresses) {
@@ -52,12 +52,12 @@ void read_port_states(Bytes states, std::span<Port> ports) {
     PortState state{};
     std::ranges::copy(in.take_bytes(sizeof state), bytes_of(state).begin());
     port.is_up = state.is_up != 0;
-    port.imposed.is_unplugged = state.is_unplugged != 0;
+    port.injected.is_unplugged = state.is_unplugged != 0;
     port.mtu = state.mtu;
     port.machine_addresses = machine_addresses;
     port.gids.clear();
-    for (const auto& [gid, former, interface] : std::span{state.slots}.first(state.slots_used))
-      port.gids.push_back({.gid = gid, .interface_index = interface, .former = former});
+    for (const auto& [gid, last_gid, interface] : std::span{state.slots}.first(state.slots_used))
+      port.gids.push_back({.gid = gid, .interface_index = interface, .last_gid = last_gid});
   }
 }
 

@@ -42,12 +42,12 @@ enum class Opcode : std::uint32_t {
   describe_ports,  ///< For the settings in `text`. The attachment is what write_port_states()
                    ///< makes.
   find_tree,       ///< For the settings in `text`. The reply's `text` is its root.
-  survey,          ///< The reply has the slots in use, the daemon's pid and the live fault rules.
+  query_fabric,    ///< The reply has the slots in use, the daemon's pid and the live fault rules.
   find_control_page,  ///< In slot `number`. The reply has its pid, and brings its control page,
                       ///< wake-up and
                       ///< shared counters.
-  add_faults,         ///< The rules in `text`. The reply is a survey's.
-  clear_faults,       ///< The reply is a survey's.
+  add_faults,         ///< The rules in `text`. The reply is that of query_fabric.
+  clear_faults,       ///< The reply is that of query_fabric.
   open_capture,       ///< With the file. The reply brings the socket for a capture::Feed.
   join,  ///< With settings in `text`, a mailbox, its wake-up, a control page and a shared counters.
          ///< The reply's
@@ -59,8 +59,8 @@ enum class Opcode : std::uint32_t {
   find_process,   ///< In slot `number`. The reply has its pid, and brings its mailbox, wake-up and
                   ///< control file.
   borrow_socket,  ///< Port 4791 of `address`, on interface `number`. The reply brings it.
-  enlist,         ///< In the set named `text`, with `number` a Condition.
-  withdraw,       ///< From the set named `text`.
+  join_set,       ///< In the set named `text`, with `number` a Condition.
+  leave_set,      ///< From the set named `text`.
   list_members,   ///< Of the set named `text`.
 
   // In a session.
@@ -68,12 +68,12 @@ enum class Opcode : std::uint32_t {
   run_command,   ///< Of the kernel's ucma ABI, in `data`, on channel `number`.
 };
 
-/// What must be true of a set for a process to enlist. A set exists while it has members.
+/// What must be true of a set for a process to join it. A set exists while it has members.
 enum class Condition : std::uint32_t { none, must_exist, must_be_new };
 
 struct Request {
   std::uint32_t version = kVersion;
-  Opcode ask{};
+  Opcode opcode{};
   std::uint32_t number = 0;
   Gid address;
   FixedText<2048> text;
@@ -85,7 +85,7 @@ struct StreamEvent {
   enum class Kind : std::uint8_t { none, opened, ended };
   Kind kind = Kind::none;
   Qpn qpn = 0;
-  wire::mpa::Agreement agreement;  ///< Of one that has opened. The reply brings its socket.
+  wire::mpa::Negotiated negotiated;  ///< Of one that has opened. The reply brings its socket.
 };
 
 /// A reply may be followed, in the same message, by an attachment of up to this size.
@@ -99,13 +99,13 @@ struct Reply {
   FixedText<1024> text;
   FixedData data;
   // A command has emptied its channel, or the one that it moved an id from.
-  bool is_channel_dry = false;
-  bool is_old_channel_dry = false;
+  bool is_channel_empty = false;
+  bool is_old_channel_empty = false;
   StreamEvent stream;
   /// The connection manager's, to fault rules, since the last reply.
   std::uint32_t messages_lost = 0;
 };
 
-inline Reply refusal(const Error& why) { return {.error = why.code, .text = {why.reason}}; }
+inline Reply error_reply(const Error& why) { return {.error = why.code, .text = {why.reason}}; }
 
 }  // namespace verbena::control

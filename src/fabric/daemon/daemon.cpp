@@ -73,7 +73,7 @@ void Daemon::serve(int fd) {
   Result<Response> response = refuse(EPROTO, "the request is of another version");
   if (request.version == control::kVersion && received->size == sizeof request)
     response = respond(connections_.at(fd), request, received->descriptors);
-  if (!response) response = Response{control::refusal(response.error())};
+  if (!response) response = Response{control::error_reply(response.error())};
   std::vector<std::uint8_t>& message = response->attachment;
   message.insert(message.begin(), bytes_of(response->reply).begin(),
                  bytes_of(response->reply).end());

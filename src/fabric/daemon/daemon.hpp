@@ -62,7 +62,7 @@ class Daemon {
   Result<Response> open_capture(Connection& connection, Descriptors& descriptors);
   Result<Response> add_faults(std::string_view written);
   void change_rules(const std::function<void(faults::Rules&)>& change);
-  Response survey();
+  Response query_fabric();
 
   EventLoop loop_;
   WirePorts wire_;

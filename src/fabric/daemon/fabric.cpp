@@ -59,7 +59,7 @@ control::SharedCounters::Sums Fabric::counters() const {
   return sums;
 }
 
-Result<> Fabric::enlist(Slot slot, const std::string& set, control::Condition condition) {
+Result<> Fabric::join_set(Slot slot, const std::string& set, control::Condition condition) {
   const bool exists = sets_.contains(set);
   if (exists && condition == control::Condition::must_be_new)
     return refuse(EEXIST, "{} exists", set);
@@ -70,7 +70,7 @@ Result<> Fabric::enlist(Slot slot, const std::string& set, control::Condition co
   return {};
 }
 
-void Fabric::withdraw(Slot slot, const std::string& set) {
+void Fabric::leave_set(Slot slot, const std::string& set) {
   if (sets_[set].reset(slot).none()) sets_.erase(set);
   announce_change();
 }

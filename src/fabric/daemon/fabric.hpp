@@ -29,8 +29,8 @@ class Fabric {
   /// Of all the processes that there have been.
   control::SharedCounters::Sums counters() const;
 
-  Result<> enlist(Slot slot, const std::string& set, control::Condition condition);
-  void withdraw(Slot slot, const std::string& set);
+  Result<> join_set(Slot slot, const std::string& set, control::Condition condition);
+  void leave_set(Slot slot, const std::string& set);
   SlotSet members(const std::string& set) const;
 
   /// Wakes every process to ask what has changed.

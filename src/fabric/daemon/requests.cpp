@@ -9,15 +9,15 @@ using control::Opcode;
 
 Result<Response> Daemon::respond(Connection& connection, const Request& request,
                                  Descriptors& descriptors) {
-  switch (request.ask) {
+  switch (request.opcode) {
     case Opcode::describe_ports:
       return find_devices(connection, request).map([](const auto& ports) {
         return Response{.attachment = control::write_port_states(*ports)};
       });
     case Opcode::find_tree:
       return find_tree(connection, request);
-    case Opcode::survey:
-      return survey();
+    case Opcode::query_fabric:
+      return query_fabric();
     case Opcode::find_control_page:
       return fabric_.find(request.number).map([](const Fabric::Process* found) {
         return Response{
@@ -28,7 +28,7 @@ Result<Response> Daemon::respond(Connection& connection, const Request& request,
       return add_faults(request.text.view());
     case Opcode::clear_faults:
       change_rules([](faults::Rules& rules) { rules.clear(); });
-      return survey();
+      return query_fabric();
     case Opcode::open_capture:
       return open_capture(connection, descriptors);
     default:
@@ -47,8 +47,8 @@ Result<DeviceMonitor::Devices> Daemon::find_devices(const Connection& connection
 
 Result<Response> Daemon::admit(Connection& connection, const Request& request,
                                Descriptors& descriptors) {
-  if (request.ask != Opcode::open_session &&
-      (request.ask != Opcode::join || descriptors.size() != 4))
+  if (request.opcode != Opcode::open_session &&
+      (request.opcode != Opcode::join || descriptors.size() != 4))
     return refuse(EPROTO, "join the fabric first");
   VERBENA_TRY(settings, Settings::from_lines(request.text.view()));
   VERBENA_TRY(devices, device_monitor_.find(settings, live_rules_));
@@ -56,7 +56,7 @@ Result<Response> Daemon::admit(Connection& connection, const Request& request,
   connection.rules = settings.faults;
   for (const faults::Rule& rule : live_rules_) faults::add_rule(connection.rules, rule);
 
-  if (request.ask == Opcode::open_session) {
+  if (request.opcode == Opcode::open_session) {
     connection.session.emplace().ports = *devices;
     connection.session->tap = std::make_shared<ucma::MessageTap>(settings.seed, connection.rules);
     return Response{};
@@ -69,9 +69,9 @@ Result<Response> Daemon::admit(Connection& connection, const Request& request,
 Result<Response> Daemon::respond_in_session(ucma::Session& session, const Request& request,
                                             Descriptors& descriptors) {
   const std::uint32_t channel = request.number;
-  if (request.ask == Opcode::run_command)
+  if (request.opcode == Opcode::run_command)
     return ucma::run_command(connection_manager_, session, channel, request.data.view());
-  if (request.ask != Opcode::open_channel || descriptors.size() != 1)
+  if (request.opcode != Opcode::open_channel || descriptors.size() != 1)
     return refuse(EPROTO, "the request is not one for a session");
   session.channels.try_emplace(
       channel, loop_, std::move(descriptors[0]),
@@ -82,7 +82,7 @@ Result<Response> Daemon::respond_in_session(ucma::Session& session, const Reques
 Result<Response> Daemon::respond_to_member(Connection& connection, const Request& request) {
   const Slot slot = *connection.slot;
   const std::string set{request.text.view()};
-  switch (request.ask) {
+  switch (request.opcode) {
     case Opcode::list_faults: {
       std::string lines;
       for (const faults::Rule& rule : connection.rules)
@@ -101,11 +101,11 @@ Result<Response> Daemon::respond_to_member(Connection& connection, const Request
       connection.leases.insert(lease);
       return Response{{}, {socket}};
     }
-    case Opcode::enlist:
-      VERBENA_CHECK(fabric_.enlist(slot, set, static_cast<control::Condition>(request.number)));
+    case Opcode::join_set:
+      VERBENA_CHECK(fabric_.join_set(slot, set, static_cast<control::Condition>(request.number)));
       return Response{};
-    case Opcode::withdraw:
-      fabric_.withdraw(slot, set);
+    case Opcode::leave_set:
+      fabric_.leave_set(slot, set);
       return Response{};
     case Opcode::list_members:
       return Response{{.members = fabric_.members(set)}};
@@ -150,7 +150,7 @@ Result<Response> Daemon::add_faults(std::string_view written) {
   add(together);
   VERBENA_CHECK(faults::parse_rules(to_string(together)));
   change_rules(add);
-  return survey();
+  return query_fabric();
 }
 
 void Daemon::change_rules(const std::function<void(faults::Rules&)>& change) {
@@ -163,7 +163,7 @@ void Daemon::change_rules(const std::function<void(faults::Rules&)>& change) {
   fabric_.request_reload();
 }
 
-Response Daemon::survey() {
+Response Daemon::query_fabric() {
   captures_.flush();
   return {{.number = static_cast<std::uint32_t>(getpid()),
            .members = fabric_.slots(),

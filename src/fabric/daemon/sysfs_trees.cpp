@@ -114,7 +114,7 @@ Result<std::string> SysfsTrees::find(const std::vector<Port>& ports) try {
               {"sys/class/infiniband/", ""},
               {"dev/infiniband/rdma_cm", ""}};
   for (const Port& port : ports) {
-    if (!port.imposed.is_unplugged) describe_device(port, files);
+    if (!port.injected.is_unplugged) describe_device(port, files);
   }
 
   std::string everything;

@@ -80,28 +80,28 @@ Result<std::unique_ptr<File>> File::create(os::Descriptor file) {
 
 void File::take_blocks() {
   struct {
-    Identity identity;
+    PacketId id;
     std::array<std::uint8_t, kMaxBlock> bytes;
   } message{};
   for (int taken = 0; taken < kBlocksInTurn; ++taken) {
     const ssize_t size = recv(fd(), &message, sizeof message, MSG_DONTWAIT);
-    if (size < static_cast<ssize_t>(sizeof(Identity))) return;
-    write(message.identity,
-          Bytes{message.bytes}.first(static_cast<std::size_t>(size) - sizeof(Identity)));
+    if (size < static_cast<ssize_t>(sizeof(PacketId))) return;
+    write(message.id,
+          Bytes{message.bytes}.first(static_cast<std::size_t>(size) - sizeof(PacketId)));
   }
 }
 
 void File::record(const faults::StoredPacket& stored) {
   take_blocks();
   const Block block = block_now(stored);
-  write(block.identity, block.bytes);
+  write(block.id, block.bytes);
 }
 
-void File::write(Identity identity, Bytes block) {
-  if (identity.is_news) {
+void File::write(PacketId id, Bytes block) {
+  if (id.is_always_recorded) {
     if (recent_.size() == kRemembered) less_recent_ = std::exchange(recent_, {});
-    recent_.insert(identity.key);
-  } else if (recent_.contains(identity.key) || less_recent_.contains(identity.key)) {
+    recent_.insert(id.key);
+  } else if (recent_.contains(id.key) || less_recent_.contains(id.key)) {
     return;
   }
   append(file_, block);
@@ -109,8 +109,8 @@ void File::write(Identity identity, Bytes block) {
 
 void Feed::record(const faults::StoredPacket& stored) {
   if (!write_end_) return;
-  auto [identity, message] = block_now(stored);
-  message.insert(message.begin(), bytes_of(identity).begin(), bytes_of(identity).end());
+  auto [id, message] = block_now(stored);
+  message.insert(message.begin(), bytes_of(id).begin(), bytes_of(id).end());
   backlog_bytes_ += backlog_.emplace_back(std::move(message)).size();
   if (send_backlog() || backlog_bytes_ <= kMaxBacklogBytes) return;
   write_end_ = {};

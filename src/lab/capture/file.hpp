@@ -31,7 +31,7 @@ class File final : public faults::Recorder {
 
  private:
   /// A packet that both ends have seen is written once.
-  void write(Identity identity, Bytes block);
+  void write(PacketId id, Bytes block);
 
   os::Descriptor file_;
   os::Descriptor write_end_;

@@ -1,6 +1,5 @@
 #include "lab/capture/pcapng.hpp"
 
-#include "adapter/link/udp_sockets.hpp"
 #include "protocol/wire/icrc.hpp"
 #include "protocol/wire/network_header.hpp"
 
@@ -55,7 +54,7 @@ AddressVector ethernet_addresses(const AddressVector& av) {
     shown.destination = Gid::from_ipv4(10U << 24 | av.destination_lid);
     shown.hop_limit = 1;
   } else if (av.destination.is_multicast()) {
-    shown.destination = ip_group_for(av.destination, av.source.is_ipv4());
+    shown.destination = wire::ip_group_for(av.destination, av.source.is_ipv4());
   }
   return shown;
 }
@@ -90,7 +89,7 @@ Data make_frame(const faults::StoredPacket& stored) {
     out.put<uint32_t>(address.ipv4());
   }
   out.put<uint16_t>(is_ipv4 ? kIpv4 : kIpv6);
-  out.put_bytes(Bytes{wire::datagram_prefix(av, transport_size)}.last(ip_size));
+  out.put_bytes(Bytes{wire::grh_buffer(av, transport_size)}.last(ip_size));
   out.put<uint16_t>(flow.source_port);
   out.put<uint16_t>(wire::kRocePort);
   out.put<uint16_t>(static_cast<uint16_t>(udp_size));
@@ -98,7 +97,7 @@ Data make_frame(const faults::StoredPacket& stored) {
   const MutableBytes datagram = MutableBytes{frame}.last(transport_size + wire::kIcrcSize);
   wire::encode(stored.header, size, datagram);
   std::ranges::copy(stored.payload, datagram.subspan(stored.header.traits().header_size).begin());
-  wire::seal(flow, 0, datagram);
+  wire::write_icrc(flow, 0, datagram);
   if (stored.is_corrupt) datagram.back() ^= 1;
   if (!is_ipv4) add_udp_checksum(MutableBytes{frame}.subspan(kEthernetSize));
   return frame;

@@ -9,13 +9,13 @@ namespace verbena::capture {
 std::vector<std::uint8_t> file_header();
 
 /// Identifies a packet, so that its sender's and receiver's records can be matched.
-struct Identity {
+struct PacketId {
   std::uint64_t key;
-  bool is_news;  ///< Record it even if its sender has recorded it.
+  bool is_always_recorded;  ///< Record it even if its sender has recorded it.
 };
 
 struct Block {
-  Identity identity;
+  PacketId id;
   std::vector<std::uint8_t> bytes;
 };
 

@@ -24,8 +24,8 @@ template <class... Args>
                                      vtext(format, fmt::make_format_args(arguments...))}};
 }
 
-[[gnu::cold, gnu::noinline]] inline tl::unexpected<RequestError> access_denied(Error& refusal) {
-  return tl::unexpected{RequestError{RequestError::Kind::access, std::move(refusal.reason)}};
+[[gnu::cold, gnu::noinline]] inline tl::unexpected<RequestError> access_denied(Error& error) {
+  return tl::unexpected{RequestError{RequestError::Kind::access, std::move(error.reason)}};
 }
 
 /// The authority with which a request from the peer reaches memory, if the queue pair allows it.

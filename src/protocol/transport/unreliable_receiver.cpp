@@ -70,9 +70,9 @@ Result<> UdReceiver::store(const Receive& receive, const wire::Packet& packet) {
   const Accessor self{.domain = qp_.receive_target(0).queue->domain(),
                       .needs = IBV_ACCESS_LOCAL_WRITE};
   if (packet.av->is_global()) {
-    const wire::DatagramPrefix prefix =
-        wire::datagram_prefix(*packet.av, packet.header.traits().header_size + packet.size() +
-                                              wire::padding(packet.size()));
+    const wire::GrhBuffer prefix =
+        wire::grh_buffer(*packet.av, packet.header.traits().header_size + packet.size() +
+                                         wire::padding(packet.size()));
     VERBENA_CHECK(qp_.dma.scatter(receive.buffers(), 0, prefix, self));
   }
   return qp_.dma.scatter(receive.buffers(), wire::kGrhSize, packet.payload, self);

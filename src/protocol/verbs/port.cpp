@@ -30,7 +30,7 @@ Result<> add_global_route(const Port& port, const ibv_global_route& route, Addre
 std::vector<GidEntry> as_on_a_card(std::vector<GidEntry> addresses, Model::Gids versions) {
   addresses.erase(addresses.begin());
   const auto link_local = std::ranges::find_if(addresses, [](const GidEntry& entry) {
-    return (entry.gid.is_zero() ? entry.former : entry.gid).is_link_local();
+    return (entry.gid.is_zero() ? entry.last_gid : entry.gid).is_link_local();
   });
   if (link_local != addresses.end()) std::rotate(addresses.begin(), link_local, link_local + 1);
 
@@ -74,7 +74,7 @@ std::uint8_t Port::index_of(const Gid& gid) const {
 
 bool Port::is_local(const Gid& destination) const {
   // No wire leads to the link-local address that a card's layout makes up for a loopback interface.
-  if (!home.is_zero() && model.gids != Model::Gids::ours && destination.is_link_local())
+  if (!loopback.is_zero() && model.gids != Model::Gids::ours && destination.is_link_local())
     return true;
   if (kind == LinkKind::ib) return true;
   if (wire_only) return false;

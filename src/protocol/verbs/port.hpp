@@ -27,7 +27,7 @@ struct GidEntry {
   Gid gid;                ///< Zero if the slot is empty.
   std::string interface;  ///< Empty on InfiniBand.
   unsigned interface_index = 0;
-  Gid former;  ///< The address that an empty slot last had, and keeps it for.
+  Gid last_gid;  ///< The address that an empty slot last had, and keeps it for.
   bool is_roce_v1 = false;
 
   bool operator==(const GidEntry&) const = default;
@@ -51,7 +51,7 @@ struct Port {
   std::uint16_t lid = 0;
   std::vector<std::uint16_t> pkeys{0xFFFF};
   std::string netdev;  ///< The interface on which it speaks to a network; empty if there is none.
-  Gid home;            ///< The loopback address of a device that is attached to no interface.
+  Gid loopback;        ///< The loopback address of a device that is attached to no interface.
   std::array<std::uint8_t, 6> mac{};
   bool wire_only = false;
   Congestion congestion = Congestion::dcqcn;
@@ -59,12 +59,12 @@ struct Port {
   Model model;
 
   /// What fault rules say of it.
-  struct Imposed {
+  struct InjectedState {
     bool is_down = false;
     bool is_unplugged = false;
     Gid address;
   };
-  Imposed imposed;
+  InjectedState injected;
 
   // These follow the interface.
   std::vector<GidEntry> gids;

@@ -22,7 +22,7 @@ bool ReceiveQueue::take(Receive& receive, Notifier& notifier) {
          }) > 0;
 }
 
-Result<> ReceiveQueue::explain_refusal(const ibv_recv_wr& request) const {
+Result<> ReceiveQueue::explain_error(const ibv_recv_wr& request) const {
   if (static_cast<std::uint32_t>(request.num_sge) > max_sge_) {
     return refuse(EINVAL, "num_sge is {}, but the queue takes {}; create it with more",
                   request.num_sge, max_sge_);

@@ -51,7 +51,7 @@ class ReceiveQueue {
   OptionalMutex& producer_lock() { return producer_lock_; }
   /// With that lock. Writes a WQE and the doorbell record, unless it must refuse the request.
   [[nodiscard]] bool post(const ibv_recv_wr& request);
-  [[gnu::cold, gnu::noinline]] Result<> explain_refusal(const ibv_recv_wr& request) const;
+  [[gnu::cold, gnu::noinline]] Result<> explain_error(const ibv_recv_wr& request) const;
   /// Returns once each post has either reached the doorbell record, or will see the caller's
   /// stores.
   void synchronize_with_producer();

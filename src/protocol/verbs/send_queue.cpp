@@ -118,7 +118,7 @@ PostError SendQueue::store_special_target(const ibv_send_wr& request, SendWqe& w
   return PostError::none;
 }
 
-// Refusals
+// Errors
 
 Result<> SendQueue::explain(PostError error, const ibv_send_wr& request) const {
   switch (error) {

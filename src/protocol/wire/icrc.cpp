@@ -66,13 +66,13 @@ constexpr auto kInversePowers = [] {
 
 }  // namespace
 
-void seal(const Flow& flow, uint16_t identification, MutableBytes datagram) {
+void write_icrc(const Flow& flow, uint16_t identification, MutableBytes datagram) {
   const MutableBytes transport = datagram.first(datagram.size() - kIcrcSize);
   const uint32_t icrc = htole32(compute(flow, identification, transport));
   std::memcpy(datagram.last(kIcrcSize).data(), &icrc, kIcrcSize);
 }
 
-bool is_intact(const Flow& flow, Bytes datagram) {
+bool has_valid_icrc(const Flow& flow, Bytes datagram) {
   const std::size_t size = datagram.size();
   if (size < kBthSize + kIcrcSize || size > kMaxTransportSize + kIcrcSize || size % 4 != 0) {
     return false;

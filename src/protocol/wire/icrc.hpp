@@ -13,10 +13,10 @@ struct Flow {
 
 /// Fills the last four bytes of `datagram`, which starts at the BTH, with its ICRC.
 /// `identification` is what the IPv4 header will say; IPv6 has no such field.
-void seal(const Flow& flow, std::uint16_t identification, MutableBytes datagram);
+void write_icrc(const Flow& flow, std::uint16_t identification, MutableBytes datagram);
 
 /// Whether the ICRC is right. A socket does not show the IPv4 Identification, so over IPv4 this
 /// asks whether any Identification would make it right, which leaves a check 16 bits strong.
-bool is_intact(const Flow& flow, Bytes datagram);
+bool has_valid_icrc(const Flow& flow, Bytes datagram);
 
 }  // namespace verbena::wire

@@ -57,9 +57,9 @@ std::optional<StartupFrame> StartupFrame::parse(Bytes frame) {
         .inbound_reads = static_cast<std::uint16_t>(inbound & kDepthMask),
         .outbound_reads = static_cast<std::uint16_t>(outbound & kDepthMask),
         .is_peer_to_peer = (inbound & kHighFlag) != 0,
-        .ready = static_cast<std::uint8_t>(((inbound & kLowFlag) != 0 ? kBySend : 0) |
-                                           ((outbound & kHighFlag) != 0 ? kByWrite : 0) |
-                                           ((outbound & kLowFlag) != 0 ? kByRead : 0))};
+        .rtr = static_cast<std::uint8_t>(((inbound & kLowFlag) != 0 ? kRtrSend : 0) |
+                                         ((outbound & kHighFlag) != 0 ? kRtrWrite : 0) |
+                                         ((outbound & kLowFlag) != 0 ? kRtrRead : 0))};
   }
   startup.private_data.assign(data.begin(), data.end());
   return startup;
@@ -79,10 +79,10 @@ std::vector<std::uint8_t> StartupFrame::encode() const {
   if (enhanced) {
     out.put<std::uint16_t>(static_cast<std::uint16_t>(
         enhanced->inbound_reads | flag_if(enhanced->is_peer_to_peer, kHighFlag) |
-        flag_if((enhanced->ready & kBySend) != 0, kLowFlag)));
+        flag_if((enhanced->rtr & kRtrSend) != 0, kLowFlag)));
     out.put<std::uint16_t>(static_cast<std::uint16_t>(
-        enhanced->outbound_reads | flag_if((enhanced->ready & kByWrite) != 0, kHighFlag) |
-        flag_if((enhanced->ready & kByRead) != 0, kLowFlag)));
+        enhanced->outbound_reads | flag_if((enhanced->rtr & kRtrWrite) != 0, kHighFlag) |
+        flag_if((enhanced->rtr & kRtrRead) != 0, kLowFlag)));
   }
   std::ranges::copy(private_data, frame.end() - std::ssize(private_data));
   return frame;
@@ -114,7 +114,7 @@ std::uint16_t Framing::fpdu_pointer(std::size_t marker_at) const {
                                                                           : marker_at);
 }
 
-std::size_t Framing::seal(MutableBytes buffer, std::size_t message_size) {
+std::size_t Framing::frame(MutableBytes buffer, std::size_t message_size) {
   const std::size_t unmarked_size = unmarked_size_of(message_size);
   Writer{buffer}.put<std::uint16_t>(static_cast<std::uint16_t>(message_size));
   std::ranges::fill(buffer.first(unmarked_size).subspan(kLengthSize + message_size), 0);

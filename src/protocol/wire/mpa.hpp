@@ -11,7 +11,7 @@
 namespace verbena::wire::mpa {
 
 /// The zero-length messages that an initiator may send as its ready-to-receive (RTR) indication.
-enum RtrType : std::uint8_t { kNone = 0, kBySend = 1, kByWrite = 2, kByRead = 4 };
+enum RtrType : std::uint8_t { kNone = 0, kRtrSend = 1, kRtrWrite = 2, kRtrRead = 4 };
 
 /// An MPA Request Frame or Reply Frame, which each end sends in the connection startup phase.
 struct StartupFrame {
@@ -23,7 +23,7 @@ struct StartupFrame {
     std::uint16_t inbound_reads = 0;
     std::uint16_t outbound_reads = 0;
     bool is_peer_to_peer = false;
-    std::uint8_t ready = kNone;
+    std::uint8_t rtr = kNone;
   };
 
   bool is_reply = false;
@@ -42,12 +42,12 @@ struct StartupFrame {
 };
 
 /// The parameters that the startup frames have negotiated, as one end sees them.
-struct Agreement {
+struct Negotiated {
   bool is_initiator = false;
   bool has_crc = false;
   bool sends_markers = false;
   bool receives_markers = false;
-  std::uint8_t ready = kNone;
+  std::uint8_t rtr = kNone;
   std::uint8_t inbound_reads = 0;
   std::uint8_t outbound_reads = 0;
 };
@@ -76,7 +76,7 @@ class Framing {
   /// The part of a frame's buffer in which to write the message.
   static MutableBytes message_in(MutableBytes buffer) { return buffer.subspan(2); }
   /// Makes a frame around the message that has been written, and returns its size.
-  std::size_t seal(MutableBytes buffer, std::size_t message_size);
+  std::size_t frame(MutableBytes buffer, std::size_t message_size);
 
   /// Takes the frame at the front of `stream`, and removes its markers in place. If the frame is
   /// incomplete nothing changes, so the stream may arrive in pieces of any size.

@@ -66,8 +66,8 @@ void encode_grh(const AddressVector& av, std::size_t payload_size, MutableBytes 
   writer.put_bytes(av.destination.bytes);
 }
 
-DatagramPrefix datagram_prefix(const AddressVector& av, std::size_t transport_size) {
-  DatagramPrefix prefix{};
+GrhBuffer grh_buffer(const AddressVector& av, std::size_t transport_size) {
+  GrhBuffer prefix{};
   const bool is_roce = av.source_lid == 0;
   const std::size_t size = (is_roce ? kUdpHeaderSize : 0) + transport_size + kIcrcSize;
   if (is_roce && av.destination.is_ipv4()) {
@@ -85,6 +85,16 @@ std::optional<AddressVector> parse_prefix(std::span<const uint8_t, kGrhSize> pre
   if (ipv4[0] == kIpv4WithoutOptions && internet_checksum(ipv4) == 0) return parse_ipv4(ipv4);
   if (prefix[0] >> 4 == 6) return parse_grh(prefix);
   return std::nullopt;
+}
+
+Gid ip_group_for(const Gid& multicast_gid, bool over_ipv4) {
+  const Gid tail = Gid::from_ipv4(multicast_gid.ipv4());
+  const bool embeds_ipv4 =
+      tail.is_multicast() && multicast_gid.bytes[10] == 0xFF && multicast_gid.bytes[11] == 0xFF;
+  if (embeds_ipv4 && (over_ipv4 || multicast_gid.is_ipv4())) return tail;
+  if (!over_ipv4) return multicast_gid;
+  return Gid::from_ipv4(239U << 24 |
+                        static_cast<std::uint32_t>(stable_hash(multicast_gid.bytes) >> 40));
 }
 
 }  // namespace verbena::wire

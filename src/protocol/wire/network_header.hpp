@@ -25,12 +25,16 @@ void encode_ipv4(const AddressVector& av, std::uint16_t identification, std::siz
 void encode_grh(const AddressVector& av, std::size_t payload_size, MutableBytes out);
 
 /// The 40 bytes in front of every datagram that a UD queue pair receives.
-using DatagramPrefix = std::array<std::uint8_t, kGrhSize>;
+using GrhBuffer = std::array<std::uint8_t, kGrhSize>;
 
 /// `transport_size` covers the BTH to the padding. An IPv4 header takes the last 20 bytes.
-DatagramPrefix datagram_prefix(const AddressVector& av, std::size_t transport_size);
+GrhBuffer grh_buffer(const AddressVector& av, std::size_t transport_size);
 
 /// The addresses in a prefix, if it holds a valid header.
 std::optional<AddressVector> parse_prefix(std::span<const std::uint8_t, kGrhSize> prefix);
+
+/// The IP group that carries a multicast GID. Over IPv4, one that is not itself an IPv4 group is
+/// hashed into 239.0.0.0/8.
+Gid ip_group_for(const Gid& multicast_gid, bool over_ipv4);
 
 }  // namespace verbena::wire

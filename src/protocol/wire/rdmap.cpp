@@ -13,7 +13,7 @@ constexpr std::uint16_t kHasLength = 0x8000, kHasDdpHeader = 0x4000, kHasReadReq
 }  // namespace
 
 tl::expected<Header, Cause> Header::parse(Bytes message) {
-  if (message.size() < kTaggedSize) return tl::unexpected{Cause::stream_catastrophe};
+  if (message.size() < kTaggedSize) return tl::unexpected{Cause::stream_catastrophic_error};
   Reader in{message};
   const auto ddp = in.take<std::uint8_t>();
   const auto rdmap = in.take<std::uint8_t>();
@@ -26,7 +26,7 @@ tl::expected<Header, Cause> Header::parse(Bytes message) {
   if (rdmap >> 6 != kVersion) return tl::unexpected{Cause::bad_rdmap_version};
   if (header.opcode > Opcode::terminate || is_tagged != header.is_tagged())
     return tl::unexpected{Cause::unexpected_opcode};
-  if (message.size() < header.size()) return tl::unexpected{Cause::stream_catastrophe};
+  if (message.size() < header.size()) return tl::unexpected{Cause::stream_catastrophic_error};
 
   if (is_tagged) {
     header.offset = in.take<std::uint64_t>();

@@ -25,7 +25,7 @@ enum Queue : std::uint8_t { kSends, kReadRequests, kTerminates, kQueues };
 
 /// Why a stream is terminated: the layer, the type of error and its code, as they are sent.
 enum class Cause : std::uint16_t {
-  local_catastrophe = 0x0000,
+  local_catastrophic_error = 0x0000,
   invalid_stag = 0x0100,
   out_of_bounds = 0x0101,
   no_access = 0x0102,
@@ -33,7 +33,7 @@ enum class Cause : std::uint16_t {
   cannot_invalidate = 0x0109,
   bad_rdmap_version = 0x0205,
   unexpected_opcode = 0x0206,
-  stream_catastrophe = 0x0207,
+  stream_catastrophic_error = 0x0207,
   tagged_invalid_stag = 0x1100,
   tagged_out_of_bounds = 0x1101,
   tagged_foreign_stag = 0x1102,

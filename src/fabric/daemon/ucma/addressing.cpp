@@ -51,7 +51,7 @@ bool is_wildcard(Ports ports, const cm::Endpoint& endpoint) {
 Result<DeviceBinding> find_device(Ports ports, const Gid& address) {
   for (const Port& port : ports) {
     if (port.find_gid(address) == nullptr) continue;
-    if (port.imposed.is_unplugged)
+    if (port.injected.is_unplugged)
       return refuse(ENODEV, "{} is unplugged; run verbena fault plug", port.name);
     return make_binding(port, address);
   }
@@ -96,7 +96,7 @@ Result<Resolution> resolve(Ports ports, const cm::Endpoint& source, const Gid& d
 
 std::optional<DeviceBinding> find_receiver(Ports ports, const cm::Route& arrival) {
   const auto port = std::ranges::find_if(ports, [&](const Port& each) {
-    return !each.imposed.is_unplugged && each.is_addressed_by(arrival.av) &&
+    return !each.injected.is_unplugged && each.is_addressed_by(arrival.av) &&
            (!arrival.is_wire || !each.netdev.empty());
   });
   if (port == ports.end()) return std::nullopt;

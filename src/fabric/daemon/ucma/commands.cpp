@@ -157,7 +157,7 @@ class Command {
       if (event.new_id != nullptr) event.new_id->channel = &channel_;
       channel_.push(std::move(event));
     }
-    response_.reply.is_old_channel_dry = old->second.clear_signal_if_empty();
+    response_.reply.is_old_channel_empty = old->second.clear_signal_if_empty();
     return respond(rdma_ucm_migrate_resp{id->events_reported});
   }
 
@@ -384,17 +384,17 @@ Response run_command(ConnectionManager& manager, Session& session, std::uint32_t
   const auto found = session.channels.find(channel);
   rdma_ucm_cmd_hdr header{};
   if (found == session.channels.end() || command.size() < sizeof header) {
-    return {control::refusal({EINVAL, "it is not a command for an open channel"})};
+    return {control::error_reply({EINVAL, "it is not a command for an open channel"})};
   }
   std::memcpy(&header, command.data(), sizeof header);
   Response response;
   const Result<> result =
       Command{manager, session, found->second, command.subspan(sizeof header), response}.run(
           header.cmd);
-  if (!result) response.reply = control::refusal(result.error());
+  if (!result) response.reply = control::error_reply(result.error());
   manager.process_pending();
   response.reply.messages_lost = std::exchange(session.tap->messages_lost, 0);
-  response.reply.is_channel_dry = found->second.clear_signal_if_empty();
+  response.reply.is_channel_empty = found->second.clear_signal_if_empty();
   return response;
 }
 

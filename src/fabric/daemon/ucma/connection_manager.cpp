@@ -63,7 +63,7 @@ void ConnectionManager::handle_device_change(Session& session) {
   for (auto& [handle, id] : session.ids) {
     // The program's own device reports an address that cannot be bound.
     if (id.state == State::listening) id.is_iwarp() ? iwarp.listen(id) : open_udp_ports(id);
-    if (id.device.port != nullptr && id.device.port->imposed.is_unplugged && id.uid != 0 &&
+    if (id.device.port != nullptr && id.device.port->injected.is_unplugged && id.uid != 0 &&
         !std::exchange(id.has_lost_device, true)) {
       id.channel->push(event_for(id, EventType::device_removal));
     }

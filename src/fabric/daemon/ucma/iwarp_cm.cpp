@@ -255,10 +255,10 @@ Result<> IwarpCm::accept(CmId& id, std::uint64_t uid, Response& response) {
       std::min(id.local_params.initiator_depth, id.remote_params->responder_resources);
   if (remote_frame.enhanced) {
     const unsigned rtr_types =
-        remote_frame.enhanced->is_peer_to_peer ? remote_frame.enhanced->ready : 0U;
-    const mpa::RtrType ready = (rtr_types & mpa::kByWrite) != 0 ? mpa::kByWrite
-                               : (rtr_types & mpa::kByRead) != 0
-                                   ? mpa::kByRead
+        remote_frame.enhanced->is_peer_to_peer ? remote_frame.enhanced->rtr : 0U;
+    const mpa::RtrType ready = (rtr_types & mpa::kRtrWrite) != 0 ? mpa::kRtrWrite
+                               : (rtr_types & mpa::kRtrRead) != 0
+                                   ? mpa::kRtrRead
                                    : static_cast<mpa::RtrType>(rtr_types);
     local_frame.enhanced = {id.local_params.responder_resources, id.local_params.initiator_depth,
                             ready != mpa::kNone, ready};
@@ -297,7 +297,7 @@ Result<> IwarpCm::connect(CmId& id) {
   StartupFrame& local_frame = it->second.local_frame = make_startup_frame(id);
   if (local_frame.revision == 2)
     local_frame.enhanced = {id.local_params.responder_resources, id.local_params.initiator_depth,
-                            true, mpa::kByWrite};
+                            true, mpa::kRtrWrite};
   start_connect(it);
   return {};
 }
@@ -316,7 +316,7 @@ void IwarpCm::handle_mpa_reply(Connections::iterator it) {
   CmId& id = *it->second.id;
   const StartupFrame& remote_frame = it->second.remote_frame;
   if (!remote_frame.is_rejection && remote_frame.enhanced &&
-      remote_frame.enhanced->is_peer_to_peer && remote_frame.enhanced->ready != mpa::kByWrite) {
+      remote_frame.enhanced->is_peer_to_peer && remote_frame.enhanced->rtr != mpa::kRtrWrite) {
     return fail(it, EPROTO);
   }
   id.remote_params = params_from(remote_frame);
@@ -348,17 +348,16 @@ void IwarpCm::hand_over(Connections::iterator it, Response& response) {
   const CmId& id = *it->second.id;
   const StartupFrame& local_frame = it->second.local_frame;
   const StartupFrame& remote_frame = it->second.remote_frame;
-  const auto& negotiated = (id.is_passive ? local_frame : remote_frame).enhanced;
-  const mpa::Agreement agreement{.is_initiator = !id.is_passive,
-                                 .has_crc = local_frame.wants_crc || remote_frame.wants_crc,
-                                 .sends_markers = remote_frame.wants_markers,
-                                 .receives_markers = local_frame.wants_markers,
-                                 .ready = negotiated && negotiated->is_peer_to_peer
-                                              ? negotiated->ready
-                                              : std::uint8_t{mpa::kNone},
-                                 .inbound_reads = id.local_params.responder_resources,
-                                 .outbound_reads = id.local_params.initiator_depth};
-  response.reply.stream = {control::StreamEvent::Kind::opened, id.local_params.qpn, agreement};
+  const auto& enhanced = (id.is_passive ? local_frame : remote_frame).enhanced;
+  const mpa::Negotiated negotiated{
+      .is_initiator = !id.is_passive,
+      .has_crc = local_frame.wants_crc || remote_frame.wants_crc,
+      .sends_markers = remote_frame.wants_markers,
+      .receives_markers = local_frame.wants_markers,
+      .rtr = enhanced && enhanced->is_peer_to_peer ? enhanced->rtr : std::uint8_t{mpa::kNone},
+      .inbound_reads = id.local_params.responder_resources,
+      .outbound_reads = id.local_params.initiator_depth};
+  response.reply.stream = {control::StreamEvent::Kind::opened, id.local_params.qpn, negotiated};
   response.descriptors = {it->second.socket.get()};
   set_state(it, Connection::State::handed_over);
 }

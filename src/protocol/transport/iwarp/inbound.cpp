@@ -62,8 +62,7 @@ Stream::TerminateError Stream::denied(const Error& error, bool is_tagged) {
 }
 
 Stream::MessageResult Stream::handle_send(const Header& header, Bytes payload) {
-  if (!has_received_ && !is_initiator_ && ready_ == wire::mpa::kBySend && payload.empty())
-    return {};
+  if (!has_received_ && !is_initiator_ && rtr_ == wire::mpa::kRtrSend && payload.empty()) return {};
   if (header.offset != received_)
     return tl::unexpected{TerminateError{Cause::bad_offset, "a send has a gap in it"}};
   const Receive* const receive = qp_.claim_receive(0);
@@ -83,8 +82,8 @@ Stream::MessageResult Stream::handle_send(const Header& header, Bytes payload) {
   const auto stored = qp_.dma.scatter(receive->buffers(), received_, payload,
                                       {.domain = domain, .needs = IBV_ACCESS_LOCAL_WRITE});
   if (!stored)
-    return tl::unexpected{
-        TerminateError{Cause::local_catastrophe, stored.error().reason, IBV_WC_LOC_PROT_ERR}};
+    return tl::unexpected{TerminateError{Cause::local_catastrophic_error, stored.error().reason,
+                                         IBV_WC_LOC_PROT_ERR}};
   received_ = static_cast<std::uint32_t>(size);
   if (!header.is_last) return {};
 

@@ -23,19 +23,19 @@ Opcode opcode_for(const SendWqe& wqe) {
 
 }  // namespace
 
-Stream::Stream(QpContext& qp, const wire::mpa::Agreement& agreement, std::size_t segment_size,
+Stream::Stream(QpContext& qp, const wire::mpa::Negotiated& negotiated, std::size_t segment_size,
                std::string peer)
     : qp_{qp},
       peer_{std::move(peer)},
-      inbound_{agreement.has_crc, agreement.receives_markers},
-      outbound_{agreement.has_crc, agreement.sends_markers},
+      inbound_{negotiated.has_crc, negotiated.receives_markers},
+      outbound_{negotiated.has_crc, negotiated.sends_markers},
       max_message_{outbound_.max_message(segment_size)},
-      ready_{agreement.ready},
-      is_initiator_{agreement.is_initiator},
+      rtr_{negotiated.rtr},
+      is_initiator_{negotiated.is_initiator},
 
       cursor_{qp.sends.head()} {
-  qp.attributes.max_dest_rd_atomic = agreement.inbound_reads;
-  qp.attributes.max_rd_atomic = agreement.outbound_reads;
+  qp.attributes.max_dest_rd_atomic = negotiated.inbound_reads;
+  qp.attributes.max_rd_atomic = negotiated.outbound_reads;
   qp.attributes.qp_state = IBV_QPS_RTS;
 }
 
@@ -47,7 +47,7 @@ std::size_t Stream::produce(MutableBytes room) {
     const std::size_t message_size = make_message(wire::mpa::Framing::message_in(frame));
     if (message_size == 0 && cursor_ == request && pending_terminate_.empty()) break;
     if (message_size != 0) {
-      used += outbound_.seal(frame, message_size);
+      used += outbound_.frame(frame, message_size);
       qp_.count(Counter::packets_sent);
       qp_.count(Counter::wire_packets_sent);
     }
@@ -73,7 +73,7 @@ void Stream::complete_finished() {
   while (qp_.sends.head() != cursor_ && qp_.sends.progress(qp_.sends.head()).first <= written_)
     qp_.complete_send();
   if (!failure_at_cursor_ || qp_.sends.head() != cursor_) return;
-  terminate(Cause::local_catastrophe, {});
+  terminate(Cause::local_catastrophic_error, {});
   qp_.fail_send(*failure_at_cursor_);
 }
 
@@ -106,7 +106,7 @@ std::size_t Stream::make_message(MutableBytes out) {
     return put({.opcode = Opcode::terminate, .sequence_number = 1}, out);
   }
   if (qp_.state() != IBV_QPS_RTS || !may_send_) return 0;
-  if (is_initiator_ && std::exchange(ready_, wire::mpa::kNone) == wire::mpa::kByWrite) {
+  if (is_initiator_ && std::exchange(rtr_, wire::mpa::kNone) == wire::mpa::kRtrWrite) {
     return put({.opcode = Opcode::write, .stag = kDummyStag}, out);
   }
   // Messages are not interleaved: Linux's siw and many cards take them one at a time.

@@ -14,7 +14,7 @@ namespace verbena::iwarp {
 class Stream {
  public:
   /// `segment_size` is TCP's, which no frame may exceed. `peer` names the other end for a person.
-  Stream(QpContext& qp, const wire::mpa::Agreement& agreement, std::size_t segment_size,
+  Stream(QpContext& qp, const wire::mpa::Negotiated& negotiated, std::size_t segment_size,
          std::string peer);
 
   /// Acts on the whole frames at the front of `bytes`, which it may scramble, and returns their
@@ -58,7 +58,7 @@ class Stream {
   MessageResult handle_read_response(const Header& header, Bytes payload);
   void handle_terminate(Bytes payload);
   void fail_with_terminate(const TerminateError& error, Bytes offending_message);
-  static TerminateError denied(const Error& refusal, bool is_tagged);
+  static TerminateError denied(const Error& error, bool is_tagged);
 
   // outbound.cpp. The makers write a message and return its size, or 0 if they have none.
   std::size_t make_message(MutableBytes out);
@@ -77,7 +77,7 @@ class Stream {
   wire::mpa::Framing inbound_;
   wire::mpa::Framing outbound_;
   std::size_t max_message_;
-  std::uint8_t ready_;  ///< The initiator's first message, until it has been sent or received.
+  std::uint8_t rtr_;  ///< The initiator's first message, until it has been sent or received.
   bool is_initiator_;
   bool may_send_ = false;
   bool has_received_ = false;

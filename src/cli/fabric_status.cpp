@@ -1,4 +1,4 @@
-#include "cli/survey.hpp"
+#include "cli/fabric_status.hpp"
 
 #include "fabric/control/client.hpp"
 #include "fabric/control/control_requests.hpp"
@@ -111,13 +111,13 @@ Json describe(const control::ControlAccess& access) {
 
 }  // namespace
 
-Result<Json> survey_fabric(const std::string& fabric) {
+Result<Json> read_fabric_status(const std::string& fabric) {
   Json document{{"fabric", fabric},
                 {"daemon_pid", nullptr},
                 {"faults", Json::array()},
                 {"processes", Json::array()}};
   auto daemon = control::Client::open_existing(fabric);
-  const auto reply = daemon.and_then([](control::Client& client) { return client.survey(); });
+  const auto reply = daemon.and_then([](control::Client& client) { return client.query_fabric(); });
   if (!reply && (reply.error().code == ECONNREFUSED || reply.error().code == ECONNRESET))
     return document;
   if (!reply) return tl::unexpected{reply.error()};

@@ -9,6 +9,6 @@ namespace verbena {
 using Json = nlohmann::ordered_json;
 
 /// What runs on a fabric now: the document of `verbena status --json`. It starts no daemon.
-Result<Json> survey_fabric(const std::string& fabric);
+Result<Json> read_fabric_status(const std::string& fabric);
 
 }  // namespace verbena
