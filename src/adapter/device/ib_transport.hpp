@@ -40,6 +40,7 @@ class IbTransport final : public Transport, Router, LinkListener {
   std::shared_ptr<Route> route(const Port& port, const AddressVector& av, Qpn destination) override;
   Receipt on_packet(const Clock& clock, const wire::Packet& packet) override;
   void on_link_ack(const Clock& clock, Qpn requester, Psn psn, bool is_executed) override;
+  void on_peers_changed() override { scheduler_.release_datagram_routes(); }
   [[gnu::cold, gnu::noinline]] void on_drop(const Gid& address, Counter reason,
                                             std::string_view explanation) override;
 

@@ -35,12 +35,22 @@ void QpQueries::request_peer_state(const QpContext& qp) {
   peer->mailbox->wakeup().signal();
 }
 
+PeerState QpQueries::find_departed(Slot slot) const {
+  for (const ControlPage::Departure departure : own_page_.departures) {
+    if (departure.slot == slot && departure.pid != 0)
+      return {.kind = Kind::process_ended,
+              .process = text("{} (pid {})", departure.command.view(), departure.pid)};
+  }
+  return {Kind::no_process};
+}
+
 PeerState QpQueries::read_peer_state(const QpContext& qp) {
   const Qpn qpn = qp.attributes.dest_qp_num;
   if (!is_on_this_machine(qp.port, qp.attributes.path)) return {};
   const auto peer = peers_.find(slot_of(qpn));
   const PeerProcess* const process = peer ? peer->process.get() : qp.peer_process.get();
-  if (process == nullptr) return {peer.error().code == ENOENT ? Kind::no_process : Kind::unknown};
+  if (process == nullptr)
+    return peer.error().code == ENOENT ? find_departed(slot_of(qpn)) : PeerState{};
 
   ControlPage& page = *process->control_page;
   PeerState state{.process = text("{} (pid {})", page.command.view(), process->pid)};

@@ -27,6 +27,8 @@ class QpQueries final : public PeerQuery {
   void update_answer(const QueuePair& qp);
 
  private:
+  PeerState find_departed(Slot slot) const;
+
   control::ControlPage& own_page_;
   PeerTable& peers_;
   Mutex mutex_;  ///< For the answers on our own page.

@@ -31,6 +31,7 @@ void LocalLink::handle_attention(const Clock& clock) {
   }
   if ((reasons & WorkerFlags::kPeers) == 0) return;
   for (auto& [index, inbound] : inbound_) find_writer(inbound);
+  endpoint_.listener.on_peers_changed();
   for (std::shared_ptr<LocalRoute>& route : routes_) {
     if (route && !route->check_peer(clock) && route.use_count() == 1) route.reset();
   }

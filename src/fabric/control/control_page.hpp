@@ -31,11 +31,20 @@ struct ControlPage {
     QpSnapshot answer;
   };
 
+  /// A process that has left, since a peer may wonder what became of it.
+  struct Departure {
+    Slot slot;
+    pid_t pid;
+    FixedText<32> command;
+  };
+  using Departures = std::array<Departure, 8>;
+
   ControlRequest reload;  ///< Ask the daemon for the ports and the fault rules.
   ControlRequest answer_queries;
   ControlRequest take_snapshot;
   std::atomic<std::uint32_t> is_gone;
   FixedText<32> command;
+  Departures departures;  ///< The latest first. The daemon writes them.
   std::array<QpQuery, 32> queries;
 
   bool has_requests() const {

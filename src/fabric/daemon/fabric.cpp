@@ -16,6 +16,7 @@ Result<Slot> Fabric::join(pid_t pid, std::span<os::Descriptor, 4> descriptors) {
   do {
     last_given_ = last_given_ == kLastSlot ? kFirstSlot : static_cast<Slot>(last_given_ + 1);
   } while (processes_.contains(last_given_));
+  control_page->departures = departures_;
   Mailbox::Header& header = mailbox->header();
   processes_.emplace(last_given_, Process{pid, mailbox, std::move(descriptors[2]),
                                           std::move(descriptors[3]), std::move(control_page)});
@@ -30,11 +31,14 @@ Result<Slot> Fabric::join(pid_t pid, std::span<os::Descriptor, 4> descriptors) {
 void Fabric::leave(Slot slot) {
   const Process departed = std::move(processes_.extract(slot).mapped());
   departed.control_page->is_gone = 1;
+  std::shift_right(departures_.begin(), departures_.end(), 1);
+  departures_[0] = {slot, departed.pid, departed.control_page->command};
   control::SharedCounters::add(departed.counters_file, counters_of_departed_);
   for (auto& [name, members] : sets_) members.reset(slot);
   std::erase_if(sets_, [](const auto& each) { return each.second.none(); });
   announce_change();
   for (const auto& [other, process] : processes_) {
+    process.control_page->departures = departures_;
     process.mailbox->header().incarnations[slot] = 0;
     process.mailbox->notify_all(WorkerFlags::kPeers);
   }

@@ -41,6 +41,7 @@ class Fabric {
 
   std::map<Slot, Process> processes_;
   control::SharedCounters::Sums counters_of_departed_;
+  control::ControlPage::Departures departures_{};
   Slot last_given_ = 0;
   std::uint32_t last_incarnation_ = 0;
   std::map<std::string, SlotSet> sets_;

@@ -343,11 +343,12 @@ void Requester::complete_finished() {
   QpContext& qp = qp_;
   if (!qp.can_send()) return;
   const std::uint64_t end = failed_ ? std::min(failed_->index, started_) : started_;
-  for (std::uint64_t index = qp.sends.head();
-       index < end && end_of(qp.sends.progress(index)) <= unacked_; ++index) {
-    if (qp.sends[index].traits().takes_receive) ++receives_completed_;
-    qp.complete_send();
-  }
+  std::uint64_t finished = qp.sends.head();
+  std::uint64_t receives = 0;
+  for (; finished < end && end_of(qp.sends.progress(finished)) <= unacked_; ++finished)
+    receives += qp.sends[finished].traits().takes_receive ? 1 : 0;
+  receives_completed_ += receives;
+  qp.complete_sends(finished - qp.sends.head());
   if (failed_ && failed_->index == qp.sends.head()) return qp.fail_send(failed_->failure);
   cursor_ = std::max(cursor_, qp_.sends.head());
   VERBENA_ASSERT(cursor_ <= started_ && started_ <= qp_.sends.tail());

@@ -25,6 +25,8 @@ class LinkListener {
   /// Comes once for each packet that asked for a link ACK, or once for a run that was executed.
   virtual void on_link_ack(const Clock& /*clock*/, Qpn /*requester*/, Psn /*psn*/,
                            bool /*is_executed*/) {}
+  /// A local process may have left.
+  virtual void on_peers_changed() {}
   /// `address` is our end's. `explanation` is empty unless a person should be told.
   virtual void on_drop(const Gid& address, Counter reason, std::string_view explanation) = 0;
 };

@@ -69,7 +69,10 @@ void Scheduler::remove(QueuePair& qp) {
   qp.halt();
   if (entries_.find(qp.number)->is_stalled) --stalled_senders_;
   entries_.erase(qp.number);
-  if (qp.type != IBV_QPT_UD || --datagram_qps_ > 0) return;
+  if (qp.type == IBV_QPT_UD && --datagram_qps_ == 0) release_datagram_routes();
+}
+
+void Scheduler::release_datagram_routes() {
   for (const auto& queue : std::exchange(datagram_routes_, {})) queue->is_cached = false;
 }
 

@@ -48,6 +48,8 @@ class Scheduler {
   /// It must have its number.
   void add(QueuePair& qp);
   void remove(QueuePair& qp);
+  /// Lets go of the routes that are kept only in case another datagram takes them.
+  void release_datagram_routes();
   /// Null if there is none with this number.
   QueuePair* find(Qpn qpn) const;
   void modify(QueuePair& qp, const QpAttributes& next);

@@ -30,7 +30,7 @@ Emitted UnreliableSender::poll_transmit(const Clock& /*clock*/, SendWindow& wind
 
     WqeResult attempt = sent_ == 0 ? start_request(qp_, qp_.sends.head()) : WqeResult{};
     if (attempt && wqe.traits().is_local) {
-      qp_.complete_send();
+      qp_.complete_sends(1);
       continue;
     }
     if (attempt) attempt = make_request(qp_, wqe, {sent_, size}, psn, out);
@@ -45,7 +45,7 @@ Emitted UnreliableSender::poll_transmit(const Clock& /*clock*/, SendWindow& wind
     sent_ += size;
     if (sent_ == wqe.length) {
       sent_ = 0;
-      qp_.complete_send();
+      qp_.complete_sends(1);
     }
     return Emitted::last_of_burst;
   }

@@ -112,9 +112,12 @@ void QpContext::push_send(const SendWqe& wqe, ibv_wc_status status) {
   });
 }
 
-void QpContext::complete_send() {
-  count(Counter::sends_completed);
-  if (const SendWqe& wqe = sends.pop(); wqe.has(IBV_SEND_SIGNALED)) push_send(wqe, IBV_WC_SUCCESS);
+void QpContext::complete_sends(std::uint64_t finished) {
+  count(Counter::sends_completed, finished);
+  for (; finished > 0; --finished) {
+    if (const SendWqe& wqe = sends.pop(); wqe.has(IBV_SEND_SIGNALED))
+      push_send(wqe, IBV_WC_SUCCESS);
+  }
 }
 
 void QpContext::fail_send(const CompletionError& failure) {

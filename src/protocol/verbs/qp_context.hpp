@@ -129,8 +129,8 @@ class alignas(64) QpContext : public QpParts {
       queue.free_discarded(slots), overrun_cq_ = &cq;
   }
 
-  /// The oldest send request has succeeded.
-  void complete_send();
+  /// That many of the oldest send requests have succeeded.
+  void complete_sends(std::uint64_t finished);
   /// The oldest send request has failed, which stops the send queue or the whole queue pair.
   [[gnu::cold, gnu::noinline]] void fail_send(const CompletionError& failure);
   /// No request that was started before SQD is still outstanding.

@@ -71,7 +71,7 @@ void Stream::on_written(std::size_t size) {
 void Stream::complete_finished() {
   if (!qp_.can_send()) return;
   while (qp_.sends.head() != cursor_ && qp_.sends.progress(qp_.sends.head()).first <= written_)
-    qp_.complete_send();
+    qp_.complete_sends(1);
   if (!failure_at_cursor_ || qp_.sends.head() != cursor_) return;
   terminate(Cause::local_catastrophic_error, {});
   qp_.fail_send(*failure_at_cursor_);
