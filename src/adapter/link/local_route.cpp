@@ -115,6 +115,7 @@ Route::Room LocalRoute::reserve_in_full_ring() {
     return 0;
   }
   current_->writer.write(packet);
+  current_->last_destination = packet.header.destination;
   if (packet.link_ack_to != 0) endpoint_.awaiting_acks.push_back(current_->hook);
   has_unpublished_ = true;
   has_urgent_ = has_urgent_ || !is_plain_ack(packet.header);
@@ -126,10 +127,11 @@ std::uint64_t LocalRoute::try_send(const wire::Header& header, const AddressVect
                                    Bytes payload, Qpn requester) {
   OutboundRing* ring = current_;
   if (ring == nullptr) return 0;
-  if (const WorkerIndex reader = peer_->worker_of(header.destination); ring->reader != reader)
-      [[unlikely]] {
-    if (!select_ring(reader)) return 0;
+  if (header.destination != ring->last_destination) [[unlikely]] {
+    const WorkerIndex reader = peer_->worker_of(header.destination);
+    if (ring->reader != reader && !select_ring(reader)) return 0;
     ring = current_;
+    ring->last_destination = header.destination;
   }
   if (ring->ring->offers_link_acks.load(std::memory_order_relaxed) == 0 ||
       !ring->writer.has_room(false))

@@ -14,6 +14,7 @@ struct alignas(64) OutboundRing {
   std::shared_ptr<Ring> ring;
   std::uint32_t index;
   WorkerIndex reader;
+  Qpn last_destination = 0;  ///< The reader is known to have had this QP.
   ListHook<OutboundRing> hook{this};
   RingWriter writer;
 };

@@ -69,6 +69,7 @@ void Scheduler::remove(QueuePair& qp) {
   qp.halt();
   if (entries_.find(qp.number)->is_stalled) --stalled_senders_;
   entries_.erase(qp.number);
+  recent_sender_ = recent_receiver_ = {};
   if (qp.type == IBV_QPT_UD && --datagram_qps_ == 0) release_datagram_routes();
 }
 
@@ -216,7 +217,7 @@ bool Scheduler::handle_multicast(const Clock& clock, const wire::Packet& packet)
 }
 
 void Scheduler::handle_link_ack(const Clock& clock, Qpn requester, Psn psn, bool is_executed) {
-  QpEntry* const entry = find_entry(requester);
+  QpEntry* const entry = find_entry(requester, recent_sender_);
   if (entry == nullptr || entry->qp.requester() == nullptr) return;
   QueuePair& qp = entry->qp;
   qp.requester()->handle_link_ack(clock, psn, is_executed && qp.port.is_up);

@@ -142,12 +142,23 @@ class Scheduler {
     AddressVector av;
   };
 
+  struct RecentEntry {
+    Qpn qpn = 0;
+    QpEntry* entry = nullptr;
+  };
+
   using Timer = std::pair<Instant, Qpn>;
   enum class Admission : std::uint8_t { send, wait, discard };
 
   QpEntry* find_entry(Qpn qpn) const {
     QpEntry* const entry = entries_.find(qpn);
     return entry != nullptr && entry->qp.number == qpn ? entry : nullptr;
+  }
+  /// The same, and quicker when it is the one found last time.
+  QpEntry* find_entry(Qpn qpn, RecentEntry& recent) const {
+    if (recent.qpn != qpn || recent.entry == nullptr) [[unlikely]]
+      recent = {qpn, find_entry(qpn)};
+    return recent.entry;
   }
   bool has_backlog() const { return !ready_.empty() || !blocked_.empty(); }
 
@@ -169,6 +180,8 @@ class Scheduler {
 
   Router& router_;
   PacketFilter* filter_ = nullptr;
+  RecentEntry recent_sender_;
+  RecentEntry recent_receiver_;
   IntrusiveList<RouteQueue> ready_;
   IntrusiveList<RouteQueue> blocked_;  ///< Served, with more to send at the next call.
   Instant retry_at_ = kNever;

@@ -30,7 +30,7 @@ inline constexpr auto kStraightOpcodes = [] {
 
 template <class Write>
 bool Scheduler::send_straight(QueuePair& qp, Write write) {
-  QpEntry& entry = *entries_.find(qp.number);
+  QpEntry& entry = *find_entry(qp.number, recent_sender_);
   if (!entry.is_steady || entry.queue->hook.is_linked() || !qp.is_running()) return false;
   auto& requester = static_cast<Requester&>(*qp.sender());
   VERBENA_ASSERT(requester.is_steady() && filter_ == nullptr && qp.port.is_up);
@@ -87,7 +87,7 @@ bool Requester::send_straight(Write write) {
 // Receiving
 
 inline Straight Scheduler::receive_straight(const wire::Packet& packet) {
-  QpEntry* const entry = find_entry(packet.header.destination);
+  QpEntry* const entry = find_entry(packet.header.destination, recent_receiver_);
   if (entry == nullptr || entry->predicted_av != packet.av_id ||
       entry->predicted_pkey != packet.header.pkey)
     return Straight::refused;

@@ -54,7 +54,8 @@ class Dma {
   std::uint8_t* find_contiguous(Sges message, std::uint32_t offset, std::size_t size,
                                 const Accessor& accessor) const {
     if (message.empty() || offset + size > message[0].length) return nullptr;
-    const Region* const region = keys.find_region(message[0], accessor);
+    const Region* const region = keys.find_region(
+        message[0], accessor, accessor.needs == 0 ? recent_source_ : recent_target_);
     return region != nullptr && region->backing == Backing::mapped
                ? region->memory_at(message[0].addr) + offset
                : nullptr;
@@ -98,6 +99,8 @@ class Dma {
 
   tl::unexpected<Error> not_mapped(Extent extent) const;
 
+  mutable KeyTable::Recent recent_source_;
+  mutable KeyTable::Recent recent_target_;
   CheckedAccess& checked_;
   Buffer<std::uint8_t> bounce_{GatherList::kMaxSize};  ///< For what cannot be pointed at.
 };

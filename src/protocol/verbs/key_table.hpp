@@ -75,7 +75,15 @@ struct WindowBinding {
 /// Any thread may call it. Workers look regions up without a lock, so whoever removes one must then
 /// wait for each worker to finish its step. Windows change on the data path, and take the lock.
 class KeyTable {
+  struct Entry;
+
  public:
+  /// Where a key was last found. That saves the lookup, and none of the checks.
+  struct Recent {
+    std::uint32_t key = 0;
+    const Entry* entry = nullptr;
+  };
+
   /// `seed` sets where keys start, so that one process's key is unlikely to work in another.
   explicit KeyTable(std::uint32_t seed);
 
@@ -102,15 +110,19 @@ class KeyTable {
   /// The one place where an address from a work request or a peer becomes memory.
   /// It fails with ENOENT for a dead key, EXDEV for another domain's or QP's, EACCES or ERANGE.
   Result<Extent> translate(const ibv_sge& range, const Accessor& accessor) const {
-    if (const Region* const region = find_region(range, accessor)) [[likely]]
+    Recent none;
+    if (const Region* const region = find_region(range, accessor, none)) [[likely]]
       return Extent{region->memory_at(range.addr), region->backing};
     return translate_window(range, accessor);
   }
   /// The part of that which takes no lock. Null for a window's key, and for any error.
-  const Region* find_region(const ibv_sge& range, const Accessor& accessor) const {
-    const std::uint32_t index = index_of(range.lkey);
-    if (index >= size_.load(std::memory_order_acquire)) return nullptr;
-    const Entry& entry = at(index);
+  const Region* find_region(const ibv_sge& range, const Accessor& accessor, Recent& recent) const {
+    if (recent.key != range.lkey || recent.entry == nullptr) [[unlikely]] {
+      const std::uint32_t index = index_of(range.lkey);
+      if (index >= size_.load(std::memory_order_acquire)) return nullptr;
+      recent = {range.lkey, &at(index)};
+    }
+    const Entry& entry = *recent.entry;
     const bool is_live = entry.region_key.load(std::memory_order_acquire) == range.lkey;
     return is_live && entry.region.allows(range, accessor) ? &entry.region : nullptr;
   }
