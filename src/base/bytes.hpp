@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -33,7 +34,7 @@ constexpr Word big_endian(Word word) {
 /// memcpy, without the call for a few bytes.
 inline void copy_bytes(Bytes from, std::uint8_t* to) {
   constexpr std::size_t kWord = sizeof(std::uint64_t);
-  if (from.size() - kWord > kWord) return void(std::memcpy(to, from.data(), from.size()));
+  if (from.size() - kWord > kWord) return void(std::copy(from.begin(), from.end(), to));
   std::memcpy(to, from.data(), kWord);
   std::memcpy(to + from.size() - kWord, from.last(kWord).data(), kWord);
 }

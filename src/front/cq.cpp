@@ -1,6 +1,9 @@
 #include "front/cq.hpp"
 
+#include <fcntl.h>
+
 #include "os/clock.hpp"
+#include "os/process.hpp"
 
 namespace verbena::front {
 namespace {
@@ -87,6 +90,22 @@ int modify_cq(ibv_cq* cq, ibv_modify_cq_attr* attributes) {
 }
 
 }  // namespace
+
+/// Sleeping costs two wake-ups, the progress thread's and then this one's. So while events follow
+/// each other closely, the thread first does the workers' work itself, as Linux's haltpoll does.
+std::optional<EventQueue::Event> Channel::take_event() {
+  constexpr Duration kBriefWait = 100us;
+  static const bool has_other_cpu = os::usable_cpus() > 1;
+  if (!events_.is_empty() || !has_other_cpu || (fcntl(events_.fd(), F_GETFL) & O_NONBLOCK) != 0)
+    return events_.take();
+  const Instant end = os::now() + kBriefWait;
+  while (was_last_wait_brief_ && events_.is_empty() && os::now() < end)
+    adapter().poll(adapter().workers().armed());
+  const std::optional<EventQueue::Event> event = events_.take();
+  was_last_wait_brief_ = os::now() < end;
+  Device::note_busy();
+  return event;
+}
 
 Cq::Cq(Context& device, const ibv_cq_init_attr_ex& attributes, Channel* notified, Pd* parent)
     : EventSource{device, kKind, static_cast<ibv_cq_ex*>(this)},
@@ -248,7 +267,7 @@ VERBENA_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void
   const auto found =
       not_null(cq, cq_context).and_then([&] { return registry().find<Channel>(channel); });
   if (!found) return report("ibv_get_cq_event", found.error()), -1;
-  const auto event = (*found)->events().take();
+  const auto event = (*found)->take_event();
   if (!event) return -1;
   *cq = static_cast<ibv_cq*>(event->element);
   *cq_context = (*cq)->cq_context;

@@ -14,10 +14,13 @@ class Channel final : public Resource, public ibv_comp_channel {
         events_{std::move(events)} {}
 
   EventQueue& events() { return events_; }
+  /// Waits for an event, as EventQueue::take() does.
+  std::optional<EventQueue::Event> take_event();
   void after_fork_in_child() override { events_.separate_from_parent(); }
 
  private:
   EventQueue events_;
+  std::atomic<bool> was_last_wait_brief_ = false;
 };
 
 /// Every CQ is an extended one, whose structure starts as a plain one's does.

@@ -49,6 +49,7 @@ void EventQueue::push(const Event& event) {
   {
     const std::scoped_lock lock{mutex_};
     events_.push_back(event);
+    size_ = events_.size();
   }
   const std::uint64_t one = 1;
   syscall(SYS_write, fd(), &one, sizeof one);
@@ -62,6 +63,7 @@ std::optional<EventQueue::Event> EventQueue::take() {
     if (events_.empty()) continue;  // Its object was destroyed meanwhile.
     const Event event = events_.front();
     events_.pop_front();
+    size_ = events_.size();
     if (event.unacknowledged != nullptr) ++event.unacknowledged->count_;
     return event;
   }
@@ -76,11 +78,13 @@ void EventQueue::forget(const void* element) {
        dropped > 0; --dropped) {
     preadv2(fd(), &buffer, 1, -1, RWF_NOWAIT);
   }
+  size_ = events_.size();
 }
 
 void EventQueue::separate_from_parent() {
   mutex_.reset_after_fork();
   std::construct_at(&events_);  // Another thread may have been changing it.
+  size_ = 0;
   if (const auto fresh = make_semaphore()) {
     fcntl(fresh->get(), F_SETFL, fcntl(fd(), F_GETFL));
     dup3(fresh->get(), fd(), O_CLOEXEC);

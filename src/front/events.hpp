@@ -43,6 +43,7 @@ class EventQueue {
 
   int fd() const { return fd_.get(); }
   void push(const Event& event);
+  bool is_empty() const { return size_.load(std::memory_order_relaxed) == 0; }
   /// Blocks as read() would, and is a cancellation point. On failure, errno says why.
   std::optional<Event> take();
   /// Drops the events about an object that nobody has taken yet.
@@ -56,6 +57,7 @@ class EventQueue {
   os::Descriptor fd_;
   Mutex mutex_;
   std::deque<Event> events_;
+  std::atomic<std::size_t> size_ = 0;  ///< For a look without the lock.
 };
 
 }  // namespace verbena::front

@@ -71,9 +71,10 @@ bool ErrorLog::write_lines(Duration timeout) {
 
 void ErrorLog::after_fork_in_child() {
   queue_mutex_.reset_after_fork();
+  if (writer_mutex_.is_held()) std::construct_at(&unwritten_);  // Its holder was changing it.
   writer_mutex_.reset_after_fork();
   lines_.clear();
-  std::construct_at(&unwritten_);  // Another thread may have been changing it.
+  unwritten_.clear();
   needs_flush_ = is_blocked_ = false;
 }
 

@@ -56,6 +56,33 @@ TEST(CqEvents, EachArmingGivesOneEventForCompletionsThatComeLater) {
   EXPECT_EQ(take_events(pair.b), 2);
 }
 
+TEST(CqEvents, ABlockingWaitGetsEachEventWhetherItComesSoonOrLate) {
+  constexpr int kMessages = 300;
+  Pair pair;
+  pair.connect();
+  std::atomic<int> armed = 0;
+  const std::jthread sender{[&] {
+    for (int i = 1; i <= kMessages; ++i) {
+      while (armed < i) std::this_thread::yield();
+      if (i % 50 == 0) std::this_thread::sleep_for(2ms);
+      EXPECT_EQ(pair.a.run(pair.a.request(IBV_WR_SEND), {}), IBV_WC_SUCCESS);
+    }
+  }};
+  for (std::uint64_t i = 1; i <= kMessages; ++i) {
+    need(pair.b.post_receive({}, i));
+    need(ibv_req_notify_cq(pair.b.cq, 0));
+    ++armed;
+    ibv_cq* cq = nullptr;
+    void* context = nullptr;
+    need(ibv_get_cq_event(pair.b.channel, &cq, &context));
+    ibv_ack_cq_events(cq, 1);
+    ibv_wc wc{};
+    EXPECT_EQ(ibv_poll_cq(cq, 1, &wc), 1);
+    EXPECT_EQ(wc.wr_id, i);
+  }
+  EXPECT_EQ(take_events(pair.b), 0);
+}
+
 TEST(CqEvents, SolicitedOnlyWaitsForTheFlagOrAnError) {
   Pair pair;
   need(ibv_req_notify_cq(pair.connect().b.cq, 1));

@@ -22,6 +22,15 @@ class WorkerPool {
     for_each(all(), visit);
   }
 
+  /// Those that have an armed CQ.
+  WorkerSet armed() const {
+    WorkerSet set = 0;
+    for_each([&](Worker& worker) {
+      set |= worker.notifier().is_any_queue_armed() ? set_of(worker.index()) : 0;
+    });
+    return set;
+  }
+
   /// The one that has a QP if it exists, by the table in our own mailbox, which peers can write to.
   Worker& owner_of(Qpn qpn, const Mailbox& mailbox) const {
     const WorkerIndex index = mailbox.worker_of(qpn);

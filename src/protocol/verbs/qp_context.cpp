@@ -28,7 +28,9 @@ QpContext::QpContext(const QpParts& parts)
                      .max_sge = capacity.max_recv_sge,
                      .single_threaded = single_threaded,
                      .storage = storage}},
-      target_{srq != nullptr ? srq : &own_receives_, receive_cq} {}
+      target_{srq != nullptr ? srq : &own_receives_, receive_cq} {
+  held_receive_.sges.resize(xrc_srqs != nullptr ? limits::kSges : target_.queue->max_sge());
+}
 
 std::string QpContext::peer() const {
   return text("QP {:#x} at {}", attributes.dest_qp_num, destination_of(attributes.path));

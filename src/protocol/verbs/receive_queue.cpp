@@ -15,6 +15,7 @@ ReceiveQueue::ReceiveQueue(const Options& options)
 
 bool ReceiveQueue::take(Receive& receive, Notifier& notifier) {
   return take_if(notifier, [&](std::uint64_t wr_id, Sges buffers) {
+           VERBENA_ASSERT(buffers.size() <= receive.sges.size());
            receive.wr_id = wr_id;
            receive.sge_count = static_cast<std::uint32_t>(buffers.size());
            receive.capacity = copy_sges(buffers, receive.sges.data());

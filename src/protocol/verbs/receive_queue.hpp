@@ -20,7 +20,7 @@ struct Receive {
   std::uint64_t wr_id;
   std::uint64_t capacity;
   std::uint32_t sge_count;
-  std::array<ibv_sge, limits::kSges> sges;
+  std::vector<ibv_sge> sges;  ///< As long as its queue allows.
 
   Sges buffers() const { return Sges{sges}.first(sge_count); }
 };
