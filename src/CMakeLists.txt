@@ -5,6 +5,11 @@ if(NOT VERBENA_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   set(CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 endif()
 
+# Most of a file's compile time goes on the standard headers, so files compile in groups.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+
 # One library for each folder. What a folder may use is what it links.
 function(add_layer folder)
   cmake_path(GET folder FILENAME name)
