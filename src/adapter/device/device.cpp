@@ -38,14 +38,14 @@ unsigned worker_limit(const Settings& settings) {
   return std::clamp(2 * os::usable_cpus(), kLeastWorkerLimit, kMaxWorkers);
 }
 
-/// A poll that makes a system call takes some twenty times as long. On one CPU, waiting is no use.
+/// A poll that makes a system call takes several times as long. On one CPU, waiting is no use.
 std::uint32_t polls_before_yield(std::span<const Port> ports) {
   return os::usable_cpus() == 1 ||
                  std::ranges::any_of(
                      ports,
                      [](const Port& port) { return port.is_iwarp() || !port.netdev.empty(); })
              ? 64
-             : 1024;
+             : 320;
 }
 
 }  // namespace
